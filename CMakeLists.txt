@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.22)
+project(thinwire VERSION 0.1.0 LANGUAGES C
+        DESCRIPTION "Data-parallel training over slow networks")
+
+option(THINWIRE_TESTS "Build the tests and benchmarks" ON)
+option(THINWIRE_WERROR "Treat warnings as errors" OFF)
+set(THINWIRE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+include(GNUInstallDirs)
+include(cmake/Compiler.cmake)
+include(cmake/Dependencies.cmake)
+
+foreach(part base kernels proto replica net server worker cli)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)
+    add_subdirectory(${part})
+  endif()
+endforeach()
+
+if(THINWIRE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,3 @@
+add_library(tw_base STATIC
+  buffer.c error.c lane.c log.c memory.c spec.c system.c team.c text.c thread.c)
+target_link_libraries(tw_base PUBLIC Threads::Threads m)

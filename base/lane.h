@@ -1,0 +1,33 @@
+/* base/lane.h: a background thread that runs tasks one at a time, in the order posted.
+ * One thread, the owner, posts and collects. The simulation links its own in place of this. */
+#pragma once
+#include "base/error.h"
+
+typedef struct tw_lane tw_lane;
+
+/* Caller-owned, usually the first member of a larger struct; untouched by the owner between
+ * being posted and being collected. */
+typedef struct tw_task {
+    void (*run)(struct tw_task *task);
+    struct tw_task *next;
+} tw_task;
+
+typedef struct {
+    const char *name;            /* of the thread */
+    bool yielding;               /* let other threads have the processor first */
+    void (*wake)(void *context); /* optional; called on the lane's thread after each task */
+    void *context;
+} tw_lane_config;
+
+tw_status tw_lane_create(const tw_lane_config *config, tw_lane **lane, tw_error *err);
+
+/* Every task must have been collected. */
+void tw_lane_destroy(tw_lane *lane);
+
+void tw_lane_post(tw_lane *lane, tw_task *task);
+
+/* Returns the oldest task if it has run, else NULL. */
+tw_task *tw_lane_collect(tw_lane *lane);
+
+/* Waits for the oldest task and returns it; NULL if none is posted. */
+tw_task *tw_lane_await(tw_lane *lane);

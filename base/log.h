@@ -1,0 +1,9 @@
+/* base/log.h: one-line logs, to stderr or to where tw_log_redirect() points. Any thread. */
+#pragma once
+#include "base/error.h"
+
+/* Control characters are escaped. The default sink drops TW_LOG_DEBUG lines. */
+TW_PRINTF(2) void tw_log(tw_log_level level, const char *format, ...);
+
+/* The default sink starts each line with this static string; "thinwire" until it is set. */
+void tw_log_name(const char *program);

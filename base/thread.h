@@ -1,0 +1,16 @@
+/* base/thread.h: starting threads inside somebody else's process. */
+#pragma once
+#include <fenv.h>
+#include <pthread.h>
+
+#include "base/error.h"
+
+/* The thread takes no signals and starts in the default floating-point mode.
+ * `name` has at most 15 characters. */
+tw_status tw_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context,
+                          tw_error *err);
+
+/* Kernels assume round-to-nearest with denormals. These bracket each call into the library, so
+ * that the caller's rounding and flush-to-zero modes stay out of results. */
+void tw_float_mode_enter(fenv_t *saved);
+void tw_float_mode_leave(const fenv_t *saved);

@@ -1,0 +1,118 @@
+/* kernels/device.h: the one table of operations on model-sized arrays, for the CPU or a GPU.
+ *
+ * Each operation takes a list, so that a GPU handles all blocks of a model in a few launches and
+ * the CPU can spread them over threads. The items of one list do not overlap in what they write.
+ * Operations run in the order called, but perhaps later: lists and host inputs are consumed before
+ * the call returns, and host outputs are ready after sync(), which also reports any failure since
+ * the last one. Pointers are to device memory unless marked "host", and need only the alignment of
+ * their element; kernels/factor.h has the layout of factors. Results never depend on the number
+ * of threads or on what else is in the list. One thread at a time. */
+#pragma once
+#include "base/error.h"
+#include "kernels/factor.h"
+#include "kernels/optimizer.h"
+
+typedef struct tw_device tw_device;
+
+/* to = scale * from, rounded to nearest even. The types are TW_F32, TW_BF16 or TW_F16; or both
+ * are TW_U8, for plain bytes, and `scale` is ignored. A NULL `from` gives zeros. */
+typedef struct {
+    void *to;
+    const void *from;
+    size_t count;
+    tw_dtype to_type, from_type;
+    float scale;
+    bool to_host, from_host;
+} tw_copy_op;
+
+typedef struct {
+    const void *data;
+    size_t count;
+    tw_dtype type;
+} tw_squares_op;
+
+/* out = inputs[0] + inputs[1] + ..., in that order; `out` may be one of the inputs. */
+typedef struct {
+    float *out;
+    const float *const *inputs; /* a host list of device arrays */
+    size_t input_count, count;
+} tw_sum_op;
+
+/* One block: `error` and `grad` are rows x cols, row-major; p has `rows` rows and q has `cols`. */
+typedef struct {
+    uint32_t rows, cols, rank;
+    float *p, *q;
+    float *error;
+    void *grad;
+    tw_dtype grad_type;
+    float grad_scale;
+    bool discard_error; /* project() reads the old error as zero */
+} tw_matrix_op;
+
+typedef struct {
+    float *factor;
+    uint32_t length, rank;
+    tw_wire wire;
+    void *bytes; /* host */
+} tw_codec_op;
+
+/* The gradient is grad_scale * (p q^T), or grad_scale * grad when the rank is 0. */
+typedef struct {
+    uint32_t rows, cols, rank;
+    const float *p, *q;
+    const float *grad; /* host */
+    float grad_scale;
+    float *weights;
+    float *slots[TW_MAX_SLOTS]; /* those that scalars.slots names */
+    void *rounded;              /* optional: gets the new weights as TW_BF16 or TW_F16 */
+    tw_dtype rounded_type;
+    tw_step_scalars scalars;
+} tw_step_op;
+
+typedef struct {
+    void (*destroy)(tw_device *device);
+
+    /* Zeroed and at least 64-byte aligned; NULL if memory ran out. free() accepts NULL. */
+    void *(*alloc)(tw_device *device, size_t bytes);
+    void (*free)(tw_device *device, void *memory);
+
+    void (*use_stream)(tw_device *device, void *stream);
+    tw_status (*sync)(tw_device *device, tw_error *err);
+
+    void (*copy)(tw_device *device, const tw_copy_op *ops, size_t count);
+
+    /* Host squares[i] = the sum of the squares of ops[i]: not finite if an element is not, and
+     * perhaps infinite past 1e38. */
+    void (*squares)(tw_device *device, const tw_squares_op *ops, size_t count, double *squares);
+
+    void (*sum)(tw_device *device, const tw_sum_op *ops, size_t count);
+
+    /* error += grad_scale * grad, where a NULL grad is zero; then p = error q. */
+    void (*project)(tw_device *device, const tw_matrix_op *ops, size_t count);
+    /* q = error^T p. */
+    void (*backproject)(tw_device *device, const tw_matrix_op *ops, size_t count);
+    /* error -= p q^T. */
+    void (*subtract)(tw_device *device, const tw_matrix_op *ops, size_t count);
+
+    /* The four below give the same bits on every device and in every kernel set. */
+
+    /* Writes the bytes, and replaces the factor by what they decode to. */
+    void (*encode)(tw_device *device, const tw_codec_op *ops, size_t count);
+    void (*decode)(tw_device *device, const tw_codec_op *ops, size_t count);
+    /* grad = grad_scale * (p q^T). */
+    void (*expand)(tw_device *device, const tw_matrix_op *ops, size_t count);
+    void (*step)(tw_device *device, const tw_step_op *ops, size_t count);
+} tw_device_ops;
+
+struct tw_device {
+    const tw_device_ops *ops;
+    bool is_host;  /* its memory is host memory, and its operations finish before they return */
+    char name[96]; /* for people: "cpu (avx512, 2 threads)" */
+};
+
+/* Opens "cpu", "cuda" or "cuda:N". `threads` is for the CPU, whose kernel set is the one that
+ * tw_kernels_select() picks by default. */
+tw_status tw_device_open(const char *name, unsigned threads, tw_device **device, tw_error *err);
+
+/* Accepts NULL. */
+void tw_device_close(tw_device *device);

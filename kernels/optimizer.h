@@ -1,0 +1,49 @@
+/* kernels/optimizer.h: the table of optimizers. Each is a pure step over one block. */
+#pragma once
+#include "base/error.h"
+
+enum { TW_MAX_OPTIONS = 12, TW_MAX_SLOTS = 3 };
+
+/* All that a step needs besides its arrays. Plain data, so that it can be copied to a device. */
+typedef struct {
+    uint32_t formula; /* which optimizer */
+    uint32_t slots;   /* bit i: the step reads and writes state array i */
+    uint32_t flags;   /* the formula's own switches */
+    float values[13]; /* the formula's own numbers */
+} tw_step_scalars;
+
+typedef struct {
+    const char *name; /* torch.optim's; pairs are split, as in beta1 and beta2 */
+    double initial;   /* torch.optim's default */
+    enum { TW_OPTION_SWITCH, TW_OPTION_NONNEGATIVE, TW_OPTION_FRACTION /* [0, 1) */ } range;
+} tw_option;
+
+typedef struct {
+    const char *name; /* lower case, such as "adamw" */
+    /* Their order is part of the wire protocol and of stored state: only ever append. */
+    const tw_option *options;
+    size_t option_count;
+    const char *slot_names[TW_MAX_SLOTS]; /* torch.optim's state keys; NULL past the last */
+
+    /* Optional: refuses options that are each in range but do not go together. */
+    tw_status (*check)(const double *options, tw_error *err);
+
+    /* Derives the scalars of a block's step number `count`, from 1. Bit i of `live` says that
+     * state array i has been stepped or loaded before; the others hold zeros. It uses only
+     * correctly rounded double arithmetic, so every machine derives the same bits. */
+    void (*prepare)(const double *options, uint64_t count, uint32_t live, tw_step_scalars *out);
+} tw_optimizer;
+
+/* The error lists the names that there are. */
+tw_status tw_optimizer_find(const char *name, const tw_optimizer **optimizer, tw_error *err);
+
+/* Reads "adamw:lr=1e-3,amsgrad=true". Options left out get their defaults. */
+tw_status tw_optimizer_parse(const char *text, const tw_optimizer **optimizer,
+                             double options[TW_MAX_OPTIONS], tw_error *err);
+
+/* Sets one option by name, checking only its own range. */
+tw_status tw_optimizer_set(const tw_optimizer *optimizer, double *options, const char *name,
+                           double value, tw_error *err);
+
+/* Checks every range, and that the options go together. */
+tw_status tw_optimizer_check(const tw_optimizer *optimizer, const double *options, tw_error *err);

@@ -1,0 +1,13 @@
+/* net/address.h: lists of servers, as people type them. */
+#pragma once
+#include "base/error.h"
+
+enum { TW_MAX_SHARDS = 256, TW_DEFAULT_PORT = 7878 };
+
+typedef struct {
+    char text[264]; /* "host:port", with an IPv6 address in brackets */
+} tw_address;
+
+/* Reads host names and IPv4 or IPv6 addresses, each with an optional port, separated by commas or
+ * white space. NULL means THINWIRE_SERVERS, else 127.0.0.1:7878. The caller frees `*list`. */
+tw_status tw_address_parse_list(const char *text, tw_address **list, size_t *count, tw_error *err);

@@ -1,0 +1,51 @@
+/* worker/node/node.h: collectives among the workers of one machine.
+ *
+ * Every member makes the same calls in the same order. Each call first compares a fingerprint
+ * across the node, so a mismatch, a dead member or a timeout is an error on every member that
+ * names the rank, never a hang; after one, every later call fails the same way. Host memory goes
+ * through shared memory, and GPU memory through NCCL, in the order of the device's stream.
+ * Every member gets the same bits. One thread at a time. */
+#pragma once
+#include <stdatomic.h>
+
+#include "kernels/device.h"
+
+enum { TW_MAX_NODE_SIZE = 64 };
+
+typedef struct tw_node tw_node;
+
+typedef struct {
+    const char *key;     /* any text that this node's members share, and no other node here does */
+    uint32_t first_rank; /* in the job, of local rank 0; messages name the job's ranks */
+    uint32_t local_rank, size;
+    uint64_t timeout_ms;            /* for any one call; a wait says after 10 s whom it is for */
+    const atomic_bool *interrupted; /* once set, waits fail with TW_INTERRUPTED */
+    tw_device *device;              /* borrowed */
+} tw_node_config;
+
+/* Collective. In a node of one, every call is a plain copy or nothing. */
+tw_status tw_node_create(const tw_node_config *config, tw_node **node, tw_error *err);
+
+/* Not collective. Members that go on calling learn that this one has left, and `reason`, which
+ * may be NULL, becomes part of their error. Accepts a NULL node. */
+void tw_node_destroy(tw_node *node, const tw_error *reason);
+
+typedef enum { TW_ON_HOST, TW_ON_DEVICE } tw_place;
+
+/* Copies `bytes` from local rank `root` to all. */
+tw_status tw_node_broadcast(tw_node *node, tw_place place, void *data, size_t bytes, uint32_t root,
+                            tw_error *err);
+
+/* `data` holds one share of `bytes` per member. Each fills its own share and receives the rest. */
+tw_status tw_node_all_gather(tw_node *node, tw_place place, void *data, size_t bytes,
+                             tw_error *err);
+
+/* `data` holds one share of `count` floats per member. Each gets the sum of its own share. */
+tw_status tw_node_reduce_scatter(tw_node *node, tw_place place, float *data, size_t count,
+                                 tw_error *err);
+
+/* Adds up all `inputs` of all members, `count` floats each, and writes the sum to each of this
+ * member's `outputs`. An output may be one of the inputs; `count` need not divide evenly. */
+tw_status tw_node_all_reduce(tw_node *node, tw_place place, const float *const *inputs,
+                             size_t input_count, float *const *outputs, size_t output_count,
+                             size_t count, tw_error *err);
