@@ -1,0 +1,3 @@
+foreach(topic text memory threads)
+  tw_add_test(test_base_${topic} SOURCES test_${topic}.c LIBRARIES tw_base)
+endforeach()
