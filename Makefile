@@ -1,0 +1,63 @@
+# Everyday commands. CMake does the building; each command first installs the packages it lacks.
+#   make         the programs, in build/bin
+#   make demo    train on Fashion-MNIST with two workers and two servers
+#   make test    the C tests, then the tests that launch the programs
+#   make lint    the formatters and linters
+#   make bench   the benchmarks
+
+BUILD ?= build
+VENV ?= .venv
+CMAKE_FLAGS ?=
+JOBS ?= 2
+
+CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+export THINWIRE_BUILD = $(abspath $(BUILD))
+
+.PHONY: all demo test test-c test-python lint bench build-tests test-packages venv clean
+
+all:
+	@scripts/install-packages build
+	@test -f $(BUILD)/build.ninja || $(CONFIGURE) -DTHINWIRE_TESTS=OFF
+	@cmake --build $(BUILD)
+
+demo:
+	@scripts/install-packages build data
+	@$(MAKE) --no-print-directory all
+	$(BUILD)/bin/thinwire run --workers 2 --shards 2 -- \
+	    $(BUILD)/bin/thinwire-worker --model mlp:256,256 --epochs 3
+
+test: test-c
+	@$(MAKE) --no-print-directory test-python
+
+test-c: build-tests
+	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error \
+	    --test-output-size-passed 1000000 --output-junit ctest.xml
+
+test-python: build-tests venv
+	$(VENV)/bin/python -m pytest -n $(JOBS) --junitxml $(BUILD)/pytest.xml
+
+lint: build-tests venv
+	@scripts/install-packages lint
+	@scripts/lint $(BUILD) $(VENV)
+
+bench: build-tests venv
+	$(VENV)/bin/python bench/run.py
+
+test-packages:
+	@scripts/install-packages build data test
+
+build-tests: test-packages
+	@$(CONFIGURE) -DTHINWIRE_TESTS=ON
+	@cmake --build $(BUILD)
+
+# An environment that you name with VENV= is yours, and is used as it is.
+venv: $(if $(filter .venv,$(VENV)),.venv/installed)
+
+.venv/installed: requirements-test.txt | test-packages
+	@echo "Installing the tests' Python packages into .venv (about 6 GB, mostly PyTorch)"
+	python3 -m venv .venv
+	.venv/bin/pip install --quiet --no-compile -r $<
+	@touch $@
+
+clean:
+	rm -rf $(BUILD)

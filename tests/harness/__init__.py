@@ -1,0 +1,19 @@
+"""What the tests that launch real programs share. tests/conftest.py has the fixtures."""
+
+from harness.cluster import BIN, BUILD, FASHION_MNIST, ROOT, Cluster, Server, addresses
+from harness.idx import idx_bytes, write_data_set
+from harness.process import Process, wait_until
+
+__all__ = [
+    "BIN",
+    "BUILD",
+    "FASHION_MNIST",
+    "ROOT",
+    "Cluster",
+    "Process",
+    "Server",
+    "addresses",
+    "idx_bytes",
+    "wait_until",
+    "write_data_set",
+]
