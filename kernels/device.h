@@ -94,7 +94,9 @@ typedef struct {
     /* error -= p q^T. */
     void (*subtract)(tw_device *device, const tw_matrix_op *ops, size_t count);
 
-    /* The four below give the same bits on every device and in every kernel set. */
+    /* The four below give the same bits on every device and in every kernel set. An element of
+     * p q^T starts at +0, takes one fused multiply-add for each column in rising order, and is then
+     * multiplied by grad_scale. kernels/scalar.h has the roundings. */
 
     /* Writes the bytes, and replaces the factor by what they decode to. */
     void (*encode)(tw_device *device, const tw_codec_op *ops, size_t count);

@@ -12,10 +12,17 @@ typedef struct {
     float values[13]; /* the formula's own numbers */
 } tw_step_scalars;
 
+typedef enum {
+    TW_OPTION_SWITCH,      /* 0 or 1 */
+    TW_OPTION_NONNEGATIVE, /* and finite in fp32 */
+    TW_OPTION_FRACTION,    /* [0, 1) */
+    TW_OPTION_UNIT,        /* [0, 1] */
+} tw_option_range;
+
 typedef struct {
     const char *name; /* torch.optim's; pairs are split, as in beta1 and beta2 */
     double initial;   /* torch.optim's default */
-    enum { TW_OPTION_SWITCH, TW_OPTION_NONNEGATIVE, TW_OPTION_FRACTION /* [0, 1) */ } range;
+    tw_option_range range;
 } tw_option;
 
 typedef struct {
@@ -33,6 +40,9 @@ typedef struct {
      * correctly rounded double arithmetic, so every machine derives the same bits. */
     void (*prepare)(const double *options, uint64_t count, uint32_t live, tw_step_scalars *out);
 } tw_optimizer;
+
+/* The table, row by row; NULL past its end. */
+const tw_optimizer *tw_optimizer_at(size_t index);
 
 /* The error lists the names that there are. */
 tw_status tw_optimizer_find(const char *name, const tw_optimizer **optimizer, tw_error *err);
