@@ -104,6 +104,14 @@ typedef struct {
     /* grad = grad_scale * (p q^T). */
     void (*expand)(tw_device *device, const tw_matrix_op *ops, size_t count);
     void (*step)(tw_device *device, const tw_step_op *ops, size_t count);
+
+    /* For NCCL; a device that is the host has neither. */
+
+    /* Makes the GPU the calling thread's current one, and returns the stream that holds, in order,
+     * all operations so far. */
+    void *(*enter_stream)(tw_device *device);
+    /* Sets `idle` if the stream has finished all its work. Never waits. */
+    tw_status (*query)(tw_device *device, bool *idle, tw_error *err);
 } tw_device_ops;
 
 struct tw_device {
