@@ -1,0 +1,244 @@
+#include "worker/node/gpu.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/sizes.h"
+#include "worker/node/nccl_api.h"
+
+struct tw_gpu_group {
+    tw_nccl_api nccl;
+    tw_nccl_comm *comm;
+    tw_board *board;
+    tw_device *device;
+    uint32_t me, size;
+    const char *function; /* the last one called, for messages */
+};
+
+static tw_status load(tw_nccl_api *nccl, tw_error *err)
+{
+    /* By soname, to get the copy that PyTorch has loaded if there is one. It is never unloaded:
+     * its threads may outlive a communicator. */
+    void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return tw_fail(err, TW_UNAVAILABLE, "a node of several GPUs needs NCCL: %s", dlerror());
+
+    const struct {
+        const char *name;
+        void *pointer;
+    } functions[] = {
+        {"ncclGetUniqueId", (void *)&nccl->get_unique_id},
+        {"ncclCommInitRankConfig", (void *)&nccl->comm_init_rank_config},
+        {"ncclCommGetAsyncError", (void *)&nccl->comm_get_async_error},
+        {"ncclCommAbort", (void *)&nccl->comm_abort},
+        {"ncclGetErrorString", (void *)&nccl->get_error_string},
+        {"ncclGetLastError", (void *)&nccl->get_last_error},
+        {"ncclBroadcast", (void *)&nccl->broadcast},
+        {"ncclAllGather", (void *)&nccl->all_gather},
+        {"ncclReduceScatter", (void *)&nccl->reduce_scatter},
+        {"ncclAllReduce", (void *)&nccl->all_reduce},
+    };
+    for (size_t i = 0; i < TW_COUNT(functions); i++) {
+        void *address = dlsym(library, functions[i].name);
+        if (!address)
+            return tw_fail(err, TW_UNAVAILABLE, "NCCL 2.14 or later is needed: this one lacks %s",
+                           functions[i].name);
+        memcpy(functions[i].pointer, (const void *)&address, sizeof address);
+    }
+    return TW_OK;
+}
+
+static tw_status explain(const tw_gpu_group *group, int result, tw_error *err)
+{
+    const char *detail = group->nccl.get_last_error(group->comm);
+    return tw_fail(err, TW_UNAVAILABLE, "%s: %s (%s)", group->function,
+                   group->nccl.get_error_string(result),
+                   detail && *detail ? detail : "set NCCL_DEBUG=WARN for more");
+}
+
+static tw_status is_issued(void *context, bool *done, tw_error *err)
+{
+    const tw_gpu_group *group = context;
+    int state = TW_NCCL_SUCCESS;
+    int result = group->nccl.comm_get_async_error(group->comm, &state);
+    if (result == TW_NCCL_SUCCESS)
+        result = state;
+    *done = result == TW_NCCL_SUCCESS;
+    return *done || result == TW_NCCL_IN_PROGRESS ? TW_OK : explain(group, result, err);
+}
+
+static tw_status is_finished(void *context, bool *done, tw_error *err)
+{
+    const tw_gpu_group *group = context;
+    TW_TRY(is_issued(context, done, err));
+    return *done ? group->device->ops->query(group->device, done, err) : TW_OK;
+}
+
+/* Takes what an NCCL function returned. Until a non-blocking call leaves ncclInProgress its work
+ * is not in the stream, so nothing else may be given to the stream or the communicator. */
+static tw_status issue(tw_gpu_group *group, const char *function, int result, tw_error *err)
+{
+    group->function = function;
+    if (result == TW_NCCL_SUCCESS)
+        return TW_OK;
+    if (result == TW_NCCL_IN_PROGRESS)
+        return tw_board_await(group->board, function, is_issued, group, err);
+    explain(group, result, err);
+    return tw_board_fail(group->board, err);
+}
+
+static tw_status connect_all(tw_gpu_group *group, tw_error *err)
+{
+    const tw_nccl_api *nccl = &group->nccl;
+    if (load(&group->nccl, err) != TW_OK)
+        return tw_board_fail(group->board, err);
+    /* NCCL binds the communicator to the thread's current GPU. */
+    group->device->ops->enter_stream(group->device);
+
+    tw_nccl_id id;
+    if (group->me == 0) {
+        TW_TRY(issue(group, "ncclGetUniqueId", nccl->get_unique_id(&id), err));
+        memcpy(tw_board_outbox(group->board, 0), &id, sizeof id);
+    }
+    TW_TRY(tw_board_barrier(group->board, err));
+    memcpy(&id, tw_board_inbox(group->board, 0), sizeof id);
+
+    tw_nccl_config config = {.size = sizeof config,
+                             .magic = TW_NCCL_CONFIG_MAGIC,
+                             .version = TW_NCCL_VERSION,
+                             .blocking = 0,
+                             .undefined = INT_MIN};
+    int result =
+        nccl->comm_init_rank_config(&group->comm, (int)group->size, id, (int)group->me, &config);
+    /* Some versions return success while the communicator is still being set up. */
+    if (result == TW_NCCL_SUCCESS)
+        result = TW_NCCL_IN_PROGRESS;
+    TW_TRY(issue(group, "ncclCommInitRankConfig", result, err));
+    return tw_board_barrier(group->board, err);
+}
+
+tw_status tw_gpu_group_create(const tw_node_config *config, tw_board *board, tw_gpu_group **group,
+                              tw_error *err)
+{
+    tw_gpu_group *g = malloc(sizeof *g);
+    if (!g)
+        return tw_no_memory(err);
+    *g = (tw_gpu_group){
+        .board = board, .device = config->device, .me = config->local_rank, .size = config->size};
+    tw_status status = connect_all(g, err);
+    if (status != TW_OK) {
+        tw_gpu_group_destroy(g);
+        return status;
+    }
+    *group = g;
+    return TW_OK;
+}
+
+void tw_gpu_group_destroy(tw_gpu_group *group)
+{
+    /* ncclCommDestroy may wait for the other members. Aborting does not, and loses nothing: every
+     * call that succeeded has finished on all of them. */
+    if (group && group->comm)
+        group->nccl.comm_abort(group->comm);
+    free(group);
+}
+
+static void add(tw_device *device, float *out, const float *const *inputs, size_t input_count,
+                size_t count)
+{
+    tw_sum_op op = {.inputs = inputs, .input_count = input_count, .count = count};
+    op.out = out;
+    if (input_count > 1 || out != inputs[0])
+        device->ops->sum(device, &op, 1);
+}
+
+static void copy_to_other_outputs(tw_device *device, const tw_call *call)
+{
+    const float *sum = call->outputs[0];
+    for (size_t k = 1; k < call->print.output_count; k++)
+        add(device, call->outputs[k], &sum, 1, call->print.count);
+}
+
+void tw_gpu_reduce_alone(tw_device *device, const tw_call *call)
+{
+    add(device, call->outputs[0], call->inputs, call->print.input_count, call->print.count);
+    copy_to_other_outputs(device, call);
+}
+
+/* In the next two, NCCL works in place: a member's share lies at its rank's offset in `all`. */
+
+static tw_status reduce_scatter(tw_gpu_group *group, const float *input, float *all, size_t count,
+                                void *stream, tw_error *err)
+{
+    int result = group->nccl.reduce_scatter(input, all + group->me * count, count, TW_NCCL_FLOAT32,
+                                            TW_NCCL_SUM, group->comm, stream);
+    return issue(group, "ncclReduceScatter", result, err);
+}
+
+static tw_status all_gather(tw_gpu_group *group, void *all, size_t bytes, void *stream,
+                            tw_error *err)
+{
+    int result = group->nccl.all_gather((char *)all + group->me * bytes, all, bytes, TW_NCCL_UINT8,
+                                        group->comm, stream);
+    return issue(group, "ncclAllGather", result, err);
+}
+
+static tw_status all_reduce(tw_gpu_group *group, const tw_call *call, void *stream, tw_error *err)
+{
+    const float *input = call->inputs[0];
+    float *sum = call->outputs[0];
+    size_t count = call->print.count;
+    if (call->print.input_count > 1) {
+        add(group->device, sum, call->inputs, call->print.input_count, count);
+        input = sum;
+    }
+    /* NCCL's shares are equal, and fastest in units of 16 bytes. The few floats left over get a
+     * call of their own, since padding would take a copy of everything. */
+    size_t share = count / group->size / 4 * 4, even = share * group->size;
+    if (share > 0) {
+        TW_TRY(reduce_scatter(group, input, sum, share, stream, err));
+        TW_TRY(all_gather(group, sum, share * sizeof *sum, stream, err));
+    }
+    if (even < count) {
+        int result = group->nccl.all_reduce(input + even, sum + even, count - even, TW_NCCL_FLOAT32,
+                                            TW_NCCL_SUM, group->comm, stream);
+        TW_TRY(issue(group, "ncclAllReduce", result, err));
+    }
+    return TW_OK;
+}
+
+static tw_status enqueue(tw_gpu_group *group, const tw_call *call, tw_error *err)
+{
+    void *stream = group->device->ops->enter_stream(group->device);
+    size_t count = call->print.count;
+    switch (call->print.kind) {
+    case TW_CALL_BROADCAST:
+        return issue(group, "ncclBroadcast",
+                     group->nccl.broadcast(call->data, call->data, count, TW_NCCL_UINT8,
+                                           (int)call->print.root, group->comm, stream),
+                     err);
+    case TW_CALL_ALL_GATHER:
+        return all_gather(group, call->data, count, stream, err);
+    case TW_CALL_REDUCE_SCATTER:
+        return reduce_scatter(group, call->data, call->data, count, stream, err);
+    default:
+        return all_reduce(group, call, stream, err);
+    }
+}
+
+tw_status tw_gpu_group_run(tw_gpu_group *group, const tw_call *call, tw_error *err)
+{
+    TW_TRY(tw_board_barrier(group->board, err));
+    if (call->print.count == 0)
+        return TW_OK;
+    TW_TRY(enqueue(group, call, err));
+    /* A later wait for the stream would have no deadline, so the wait is here. */
+    TW_TRY(tw_board_await(group->board, group->function, is_finished, group, err));
+    /* Only now, because a device's operation may itself wait for the stream. */
+    if (call->print.kind == TW_CALL_ALL_REDUCE)
+        copy_to_other_outputs(group->device, call);
+    /* Nobody may leave, which aborts, while another's GPU still reads from it. */
+    return tw_board_barrier(group->board, err);
+}

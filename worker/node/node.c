@@ -1,0 +1,145 @@
+#include "worker/node/node.h"
+
+#include <stdlib.h>
+
+#include "worker/node/gpu.h"
+#include "worker/node/shm.h"
+
+struct tw_node {
+    uint32_t me, size;
+    tw_device *gpu;      /* NULL if the device is the host */
+    tw_board *board;     /* NULL in a node of one */
+    tw_gpu_group *group; /* with both of those, until a failure */
+    uint64_t calls;
+    tw_error failure; /* the first; TW_OK until then */
+};
+
+static tw_status join(tw_node *node, const tw_node_config *config)
+{
+    tw_error *err = &node->failure;
+    TW_TRY(tw_board_create(config, &node->board, err));
+    tw_fingerprint print = {.kind = TW_CALL_CREATE, .place = node->gpu ? TW_ON_DEVICE : TW_ON_HOST};
+    tw_board_announce(node->board, &print);
+    TW_TRY(tw_board_barrier(node->board, err));
+    return node->gpu ? tw_gpu_group_create(config, node->board, &node->group, err) : TW_OK;
+}
+
+tw_status tw_node_create(const tw_node_config *config, tw_node **node, tw_error *err)
+{
+    if (config->size < 1 || config->size > TW_MAX_NODE_SIZE)
+        return tw_fail(err, TW_INVALID, "a node has 1 to %d workers, not %u", TW_MAX_NODE_SIZE,
+                       config->size);
+    if (config->local_rank >= config->size)
+        return tw_fail(err, TW_INVALID, "local rank %u is not in a node of %u", config->local_rank,
+                       config->size);
+    tw_node *n = calloc(1, sizeof *n);
+    if (!n)
+        return tw_no_memory(err);
+    n->me = config->local_rank;
+    n->size = config->size;
+    n->gpu = config->device->is_host ? NULL : config->device;
+
+    tw_status status = n->size > 1 ? join(n, config) : TW_OK;
+    if (status != TW_OK) {
+        if (err)
+            *err = n->failure;
+        tw_node_destroy(n, &n->failure);
+        return status;
+    }
+    *node = n;
+    return TW_OK;
+}
+
+void tw_node_destroy(tw_node *node, const tw_error *reason)
+{
+    if (!node)
+        return;
+    tw_board_destroy(node->board, reason);
+    tw_gpu_group_destroy(node->group);
+    free(node);
+}
+
+static tw_status check(const tw_node *node, const tw_fingerprint *print, tw_error *err)
+{
+    if (print->root >= node->size)
+        return tw_fail(err, TW_INVALID, "cannot broadcast from local rank %u in a node of %u",
+                       print->root, node->size);
+    if (print->kind == TW_CALL_ALL_REDUCE && (!print->input_count || !print->output_count))
+        return tw_fail(err, TW_INVALID, "an all-reduce needs an input and an output");
+    return TW_OK;
+}
+
+static tw_status dispatch(tw_node *node, const tw_call *call, tw_error *err)
+{
+    if (check(node, &call->print, err) != TW_OK)
+        return node->board ? tw_board_fail(node->board, err) : TW_INVALID;
+
+    bool on_gpu = node->gpu && call->print.place == TW_ON_DEVICE;
+    if (node->board) {
+        tw_board_announce(node->board, &call->print);
+        return on_gpu ? tw_gpu_group_run(node->group, call, err)
+                      : tw_shm_run(node->board, node->me, node->size, call, err);
+    }
+    if (call->print.kind != TW_CALL_ALL_REDUCE || call->print.count == 0)
+        return TW_OK;
+    if (on_gpu)
+        tw_gpu_reduce_alone(node->gpu, call);
+    else
+        tw_shm_reduce_alone(call);
+    return TW_OK;
+}
+
+static tw_status run(tw_node *node, tw_call *call, tw_error *err)
+{
+    if (node->failure.status == TW_OK) {
+        call->print.sequence = ++node->calls;
+        node->failure.status = dispatch(node, call, &node->failure);
+    }
+    if (node->failure.status == TW_OK)
+        return TW_OK;
+
+    /* A collective left in the stream would hang whoever next waits for the device. */
+    tw_gpu_group_destroy(node->group);
+    node->group = NULL;
+    if (err)
+        *err = node->failure;
+    return node->failure.status;
+}
+
+tw_status tw_node_broadcast(tw_node *node, tw_place place, void *data, size_t bytes, uint32_t root,
+                            tw_error *err)
+{
+    tw_call call = {
+        .print = {.kind = TW_CALL_BROADCAST, .place = place, .count = bytes, .root = root},
+        .data = data};
+    return run(node, &call, err);
+}
+
+tw_status tw_node_all_gather(tw_node *node, tw_place place, void *data, size_t bytes, tw_error *err)
+{
+    tw_call call = {.print = {.kind = TW_CALL_ALL_GATHER, .place = place, .count = bytes},
+                    .data = data};
+    return run(node, &call, err);
+}
+
+tw_status tw_node_reduce_scatter(tw_node *node, tw_place place, float *data, size_t count,
+                                 tw_error *err)
+{
+    tw_call call = {.print = {.kind = TW_CALL_REDUCE_SCATTER, .place = place, .count = count}};
+    call.data = data;
+    return run(node, &call, err);
+}
+
+tw_status tw_node_all_reduce(tw_node *node, tw_place place, const float *const *inputs,
+                             size_t input_count, float *const *outputs, size_t output_count,
+                             size_t count, tw_error *err)
+{
+    tw_call call = {.print = {.kind = TW_CALL_ALL_REDUCE,
+                              .place = place,
+                              .count = count,
+                              .input_count = input_count,
+                              .output_count = output_count},
+                    .inputs = inputs,
+                    .outputs = outputs};
+    return run(node, &call, err);
+}
