@@ -1,1 +1,2 @@
 add_subdirectory(node)
+add_subdirectory(app)

@@ -1,0 +1,14 @@
+pkg_check_modules(openblas REQUIRED IMPORTED_TARGET openblas)
+pkg_check_modules(zlib REQUIRED IMPORTED_TARGET zlib)
+
+add_library(tw_models STATIC
+  backend_cpu.c data.c idx.c mlp.c model.c model_spec.c schedule.c synthetic.c)
+target_link_libraries(tw_models
+  PUBLIC tw_base PRIVATE PkgConfig::openblas PkgConfig::xxhash PkgConfig::zlib)
+target_compile_options(tw_models PRIVATE -ftree-vectorize)
+
+if(TARGET thinwire)
+  add_executable(thinwire-worker backend_cuda.c console.c flags.c main.c report.c train.c)
+  target_link_libraries(thinwire-worker
+    PRIVATE thinwire tw_models ${CMAKE_DL_LIBS})
+endif()
