@@ -2,7 +2,10 @@
  * links its own network in place of this one.
  *
  * An I/O thread moves the bytes, so sending never blocks and a busy owner is never taken for a
- * dead one. One thread at a time calls these functions, except tw_net_wake(). Nothing here logs. */
+ * dead one. One thread at a time calls these functions, except tw_net_wake(). Nothing here logs.
+ *
+ * gRPC does not survive fork(). In the child of a process that has used it, creating a network
+ * fails and tw_net_destroy() does nothing; the other functions must not be called there. */
 #pragma once
 #include "base/error.h"
 #include "proto/packet.h"
@@ -25,11 +28,15 @@ typedef struct {
 /* A client's credentials, from THINWIRE_TOKEN and THINWIRE_TLS_CA, _CERT and _KEY. */
 tw_credentials tw_credentials_from_env(void);
 
+/* The token in a file, without a byte-order mark or white space at its ends. The caller frees it.
+ */
+tw_status tw_token_read_file(const char *path, char **token, tw_error *err);
+
 typedef struct {
     const char *address; /* "host:port"; port 0 picks one */
     tw_credentials credentials;
     bool insecure;      /* allow listening beyond loopback with neither token nor client CA */
-    size_t max_streams; /* more are refused, naming the limit */
+    size_t max_streams; /* more are refused, naming the limit; 0 for no limit */
 } tw_listen_config;
 
 tw_status tw_net_create_client(const tw_credentials *credentials, tw_net **net, tw_error *err);
@@ -52,7 +59,9 @@ tw_status tw_net_connect(tw_net *net, const char *address, tw_stream *stream, tw
 void tw_net_send(tw_net *net, tw_stream stream, tw_packet packet);
 
 /* The largest payload that the stream accepts; a larger one closes it before it is stored.
- * A server's streams start at 0, and a client's at TW_MAX_PAYLOAD_BYTES. */
+ * A server's streams start at 0, and a client's at TW_MAX_PAYLOAD_BYTES. A packet is refused only
+ * once the owner has taken the stream's earlier events and polled again, so a limit that is raised
+ * in answer to one packet holds for the next. */
 void tw_net_limit(tw_net *net, tw_stream stream, size_t payload_bytes);
 
 /* Bytes of packets that are queued on the stream and not yet handed to the system. */
@@ -81,5 +90,5 @@ typedef struct {
  * reading, so the memory that they hold is bounded. */
 void tw_net_poll(tw_net *net, uint64_t timeout_ms, tw_net_event *event);
 
-/* Makes the running or the next tw_net_poll() return. Any thread. */
+/* Makes the running or the next tw_net_poll() return. Any thread, but no signal handler. */
 void tw_net_wake(tw_net *net);

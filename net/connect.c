@@ -1,0 +1,202 @@
+/* The connecting end. Each attempt has its own name lookup and its own channel, so that nothing
+ * gRPC remembers (an address, a back-off) outlasts it. */
+#include <openssl/crypto.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/thread.h"
+#include "net/probe.h"
+#include "net/stream.h"
+
+tw_status tw_net_create_client(const tw_credentials *credentials, tw_net **out, tw_error *err)
+{
+    TW_TRY(tw_loop_create(credentials, false, out, err));
+    tw_net *net = *out;
+    const tw_secrets *secrets = &net->secrets;
+    grpc_ssl_pem_key_cert_pair identity = {secrets->key, secrets->cert};
+
+    net->channel_credentials =
+        secrets->ca
+            ? grpc_ssl_credentials_create(secrets->ca, secrets->cert ? &identity : NULL, NULL, NULL)
+            : grpc_insecure_credentials_create();
+    return TW_OK;
+}
+
+/* Runs what blocks on a thread of its own. `run` ends in finish_work(), which leads to `done`. */
+static void start_work(tw_call *call, void *(*run)(void *), void (*done)(void *, bool))
+{
+    tw_dial *dial = call->dial;
+    pthread_t thread;
+
+    dial->work = (tw_op){done, call};
+    call->holds++;
+    tw_loop_expect(call->net);
+    if (tw_thread_start(&thread, "tw-dial", run, call, &dial->result) == TW_OK)
+        pthread_detach(thread);
+    else
+        tw_loop_post(call->net, &dial->work);
+}
+
+static void *finish_work(tw_call *call)
+{
+    tw_net *net = call->net;
+    pthread_mutex_lock(&net->lock);
+    tw_loop_post(net, &call->dial->work);
+    pthread_mutex_unlock(&net->lock);
+    return NULL;
+}
+
+static void *run_probe(void *context)
+{
+    tw_call *call = context;
+    tw_dial *dial = call->dial;
+    tw_probe_failure(&dial->ip, dial->endpoint.host, &call->net->secrets, &dial->result);
+    OPENSSL_thread_stop(); /* now, while the process is sure not to be exiting */
+    return finish_work(call);
+}
+
+static void on_probed(void *context, bool ok)
+{
+    tw_call *call = context;
+    (void)ok;
+    tw_call_fail(call, call->dial->result.status, call->dial->result.message);
+    tw_call_release(call);
+}
+
+static void fail_refused(tw_call *call, tw_status status)
+{
+    grpc_slice *details = &call->dial->details;
+    char reason[TW_MAX_REASON_BYTES + 1] = "";
+    size_t bytes = tw_min(GRPC_SLICE_LENGTH(*details), TW_MAX_REASON_BYTES);
+    if (bytes > 0)
+        memcpy(reason, GRPC_SLICE_START_PTR(*details), bytes);
+    tw_call_fail_refused(call, status, reason);
+}
+
+static void conclude(tw_call *call)
+{
+    grpc_status_code code = call->dial->code;
+
+    if (code == GRPC_STATUS_UNAUTHENTICATED || code == GRPC_STATUS_PERMISSION_DENIED)
+        fail_refused(call, TW_DENIED);
+    else if (code == GRPC_STATUS_RESOURCE_EXHAUSTED)
+        fail_refused(call, TW_EXHAUSTED);
+    else if (code == GRPC_STATUS_INVALID_ARGUMENT)
+        fail_refused(call, TW_INVALID);
+    else if (code == GRPC_STATUS_UNIMPLEMENTED)
+        tw_call_fail(call, TW_INVALID, "what answers there is not a thinwire server of protocol 1");
+    else if (call->opened || call->ended)
+        tw_call_fail(call, TW_UNAVAILABLE, TW_CONNECTION_LOST);
+    else
+        start_work(call, run_probe, on_probed);
+}
+
+static grpc_channel *create_channel(const tw_call *call)
+{
+    tw_endpoint numeric = tw_ip_endpoint(&call->dial->ip);
+    tw_address address = tw_endpoint_format(&numeric);
+    char target[sizeof address.text + 16];
+    int zone = (int)strcspn(address.text, "%"); /* in a URI, its sign is escaped */
+    snprintf(target, sizeof target, "%s:%.*s%s%s", strchr(numeric.host, ':') ? "ipv6" : "ipv4",
+             zone, address.text, address.text[zone] ? "%25" : "",
+             address.text[zone] ? address.text + zone + 1 : "");
+
+    tw_args args = tw_args_common();
+    /* The server's certificate is checked against this name. */
+    tw_args_add_text(&args, GRPC_ARG_DEFAULT_AUTHORITY, call->peer.text);
+    tw_args_add(&args, GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    tw_args_add(&args, GRPC_ARG_ENABLE_RETRIES, 0); /* they would hold on to what was sent */
+    tw_args_add(&args, GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+    return grpc_channel_create(target, call->net->channel_credentials,
+                               &(grpc_channel_args){args.count, args.items});
+}
+
+static void start_call(tw_call *call)
+{
+    tw_dial *dial = call->dial;
+    const char *authorization = call->net->secrets.authorization;
+
+    dial->channel = create_channel(call);
+    call->handle = grpc_channel_create_call(dial->channel, NULL, 0, call->net->completions,
+                                            grpc_slice_from_static_string(TW_EXCHANGE_METHOD), NULL,
+                                            gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+    dial->token.key = grpc_slice_from_static_string("authorization");
+    dial->token.value = grpc_slice_from_copied_string(authorization ? authorization : "");
+
+    const grpc_op greet[] = {
+        {.op = GRPC_OP_SEND_INITIAL_METADATA,
+         .data.send_initial_metadata = {.count = authorization != NULL, .metadata = &dial->token}},
+        {.op = GRPC_OP_RECV_INITIAL_METADATA,
+         .data.recv_initial_metadata.recv_initial_metadata = &dial->headers},
+    };
+    const grpc_op finish = {.op = GRPC_OP_RECV_STATUS_ON_CLIENT,
+                            .data.recv_status_on_client = {.trailing_metadata = &dial->trailers,
+                                                           .status = &dial->code,
+                                                           .status_details = &dial->details}};
+    tw_call_start(call, greet, TW_COUNT(greet), &call->started);
+    tw_call_start(call, &finish, 1, &call->finished);
+}
+
+static tw_status choose_ip(tw_dial *dial, tw_error *err)
+{
+    tw_ip ips[TW_MAX_IPS];
+    size_t count, chosen = 0;
+
+    TW_TRY(tw_ip_resolve(&dial->endpoint, ips, &count, err));
+    if (count > 1) {
+        /* gRPC would try them in turn, and spend the whole attempt on one that drops packets. */
+        int fd;
+        TW_TRY(tw_ip_connect(ips, count, TW_NET_SILENCE_MS / 2, &fd, &chosen, err));
+        close(fd);
+    }
+    dial->ip = ips[chosen];
+    return TW_OK;
+}
+
+static void *run_lookup(void *context)
+{
+    tw_call *call = context;
+    call->dial->result.status = choose_ip(call->dial, &call->dial->result);
+    return finish_work(call);
+}
+
+static void on_looked_up(void *context, bool ok)
+{
+    tw_call *call = context;
+    const tw_error *result = &call->dial->result;
+    (void)ok;
+    if (result->status != TW_OK)
+        tw_call_fail(call, result->status, result->message);
+    else if (!call->dead)
+        start_call(call);
+    tw_call_release(call);
+}
+
+tw_status tw_net_connect(tw_net *net, const char *address, tw_stream *stream, tw_error *err)
+{
+    tw_endpoint endpoint;
+    *stream = 0;
+    TW_TRY(tw_endpoint_parse(address, &endpoint, err));
+    tw_dial *dial = calloc(1, sizeof *dial);
+    if (!dial)
+        return tw_no_memory(err);
+
+    pthread_mutex_lock(&net->lock);
+    tw_call *call = tw_call_create(net);
+    if (call) {
+        dial->endpoint = endpoint;
+        call->dial = dial;
+        call->conclude = conclude;
+        call->peer = tw_endpoint_format(&endpoint);
+        call->max_payload_bytes = TW_MAX_PAYLOAD_BYTES;
+        *stream = call->id;
+        start_work(call, run_lookup, on_looked_up);
+        tw_call_release(call);
+    } else {
+        free(dial);
+    }
+    pthread_mutex_unlock(&net->lock);
+    return *stream ? TW_OK : tw_no_memory(err);
+}

@@ -1,0 +1,539 @@
+#include "net/stream.h"
+
+#include <grpc/byte_buffer.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+
+enum {
+    HEARTBEAT_MS = 1000 - TW_TICK_MS,
+    MIN_CHUNK_BYTES = 8 * 1024,
+    MAX_UNTAKEN_BYTES = 4 << 20, /* a stream reads no further ahead of its owner */
+    PACKET_OVERHEAD_BYTES = 1024,
+    SLOT_BITS = 24, /* of a stream's id; the rest is a serial number */
+};
+
+/* ---- Events and endings ---- */
+
+static void emit(tw_call *call, tw_item *item)
+{
+    item->call = call;
+    call->holds++;
+    call->untaken_events++;
+    call->untaken_bytes += tw_packet_bytes(item->packet) + PACKET_OVERHEAD_BYTES;
+    tw_queue_push(&call->net->events, item);
+}
+
+bool tw_call_take_event(tw_item *item, tw_net_event *event)
+{
+    tw_call *call = item->call;
+    bool wanted = event && !call->muted;
+
+    call->untaken_events--;
+    call->untaken_bytes -= tw_packet_bytes(item->packet) + PACKET_OVERHEAD_BYTES;
+    if (item->packet.head) {
+        if (wanted)
+            *event = (tw_net_event){.type = TW_NET_PACKET, .packet = item->packet};
+        else
+            tw_packet_release(&item->packet);
+        free(item);
+    } else if (wanted && item == &call->opened_event) {
+        event->type = TW_NET_OPENED;
+        snprintf(event->text, sizeof event->text, "%s", call->peer.text);
+    } else if (wanted) {
+        *event = call->closed;
+    }
+    if (wanted)
+        event->stream = call->id;
+    tw_call_release(call);
+    return wanted;
+}
+
+void tw_call_open(tw_call *call)
+{
+    call->opened = true;
+    if (!call->ended)
+        emit(call, &call->opened_event);
+}
+
+static void pop_outbox(tw_call *call)
+{
+    tw_item *item = tw_queue_pop(&call->outbox);
+    tw_packet_release(&item->packet);
+    free(item);
+    call->framed_bytes = 0;
+    call->net->unsent_packets--;
+}
+
+static void empty_outbox(tw_call *call)
+{
+    while (call->outbox.first)
+        pop_outbox(call);
+    call->backlog_bytes = call->in_flight_bytes;
+}
+
+static void discard_message(tw_call *call)
+{
+    grpc_byte_buffer_destroy(call->message);
+    call->message = NULL;
+    call->net->held_frames -= call->held;
+    call->held = false;
+}
+
+static void end(tw_call *call, tw_status status, const char *cause)
+{
+    if (call->ended)
+        return;
+    call->ended = true;
+    call->net->open_streams--;
+    tw_packet_release(&call->assembler.packet);
+    if (call->held)
+        discard_message(call);
+    if (call->muted)
+        return;
+    call->closed =
+        (tw_net_event){.type = TW_NET_CLOSED, .status = status, .silent_ms = call->silent_ms};
+    tw_text_escape(call->closed.text, sizeof call->closed.text, cause);
+    emit(call, &call->closed_event);
+}
+
+void tw_call_fail(tw_call *call, tw_status status, const char *cause)
+{
+    end(call, status, cause);
+    empty_outbox(call);
+    if (call->handle && !call->over && !call->dead)
+        grpc_call_cancel(call->handle, NULL);
+    call->dead = true;
+}
+
+static void end_refused(tw_call *call, tw_status status, const char *reason)
+{
+    char cause[sizeof call->closed.text];
+    snprintf(cause, sizeof cause, "refused by the %s: %s", call->dial ? "server" : "client",
+             reason);
+    end(call, status, cause);
+}
+
+void tw_call_fail_refused(tw_call *call, tw_status status, const char *reason)
+{
+    end_refused(call, status, reason);
+    tw_call_fail(call, status, reason);
+}
+
+static void refuse(tw_call *call, const tw_error *why)
+{
+    if (call->ended)
+        return;
+    call->ending.ending = why->status == TW_INVALID ? TW_ENDING_MALFORMED : TW_ENDING_EXHAUSTED;
+    snprintf(call->ending.reason, sizeof call->ending.reason, "%s", why->message);
+    empty_outbox(call);
+    end(call, why->status, why->message);
+}
+
+static void accept_ending(tw_call *call, const tw_frame *frame)
+{
+    if (frame->ending == TW_ENDING_CLOSED)
+        end(call, TW_UNAVAILABLE, "the peer closed the connection");
+    else
+        end_refused(call, frame->ending == TW_ENDING_MALFORMED ? TW_INVALID : TW_EXHAUSTED,
+                    frame->reason);
+    call->peer_done = true;
+    empty_outbox(call);
+}
+
+/* ---- Sending ---- */
+
+static void release_buffer(void *buffer)
+{
+    tw_buffer_release(buffer);
+}
+
+/* gRPC may keep a slice after the send has completed, so each has a reference of its own. */
+static grpc_slice borrow(tw_buffer *buffer, size_t start, size_t end)
+{
+    return grpc_slice_new_with_user_data(buffer->data + start, end - start, release_buffer,
+                                         tw_buffer_retain(buffer));
+}
+
+static void start_send(tw_call *call, const grpc_op *op)
+{
+    call->sending = true;
+    call->quiet_ms = 0;
+    tw_call_start(call, op, 1, &call->sent);
+}
+
+/* The frame's chunk is the bytes of `packet` from `start` on. */
+static void send_frame(tw_call *call, const tw_frame *frame, tw_packet packet, size_t start)
+{
+    uint8_t prefix[TW_MAX_PREFIX_BYTES];
+    size_t prefix_bytes = tw_frame_write_prefix(frame, prefix);
+    size_t head_bytes = tw_buffer_size(packet.head), end = start + frame->chunk_bytes;
+    size_t middle = tw_min(tw_max(start, head_bytes), end), count = 0;
+    grpc_slice slices[3];
+
+    slices[count++] = grpc_slice_from_copied_buffer((const char *)prefix, prefix_bytes);
+    if (start < middle)
+        slices[count++] = borrow(packet.head, start, middle);
+    if (middle < end)
+        slices[count++] = borrow(packet.payload, middle - head_bytes, end - head_bytes);
+
+    call->outgoing = grpc_raw_byte_buffer_create(slices, count);
+    for (size_t i = 0; i < count; i++)
+        grpc_slice_unref(slices[i]);
+    start_send(call, &(grpc_op){.op = GRPC_OP_SEND_MESSAGE,
+                                .data.send_message.send_message = call->outgoing});
+}
+
+static void send_chunk(tw_call *call)
+{
+    /* The peer hears only whole frames. Large ones are cheaper, but a stream with a small share of
+     * a slow link would seem silent during one, so their size follows the stream's rate. */
+    size_t room = tw_min(tw_max(call->recent_bytes / 16, MIN_CHUNK_BYTES), TW_MAX_CHUNK_BYTES);
+    tw_packet packet = call->outbox.first->packet;
+    size_t start = call->framed_bytes, left = tw_packet_bytes(packet) - start;
+    tw_frame frame = {.chunk_bytes = tw_min(left, room)};
+
+    if (start == 0) {
+        frame.head_bytes = tw_buffer_size(packet.head);
+        frame.payload_bytes = tw_buffer_size(packet.payload);
+    }
+    send_frame(call, &frame, packet, start);
+    call->in_flight_bytes = frame.chunk_bytes;
+    call->recent_bytes += frame.chunk_bytes;
+    call->framed_bytes += frame.chunk_bytes;
+    if (frame.chunk_bytes == left)
+        pop_outbox(call);
+}
+
+static void close_writing(tw_call *call)
+{
+    static const grpc_status_code codes[] = {
+        [TW_ENDING_CLOSED] = GRPC_STATUS_OK,
+        [TW_ENDING_MALFORMED] = GRPC_STATUS_INVALID_ARGUMENT,
+        [TW_ENDING_EXHAUSTED] = GRPC_STATUS_RESOURCE_EXHAUSTED,
+    };
+    grpc_slice reason = grpc_slice_from_copied_string(call->ending.reason);
+    grpc_op op = {.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT};
+
+    if (!call->dial) {
+        op.op = GRPC_OP_SEND_STATUS_FROM_SERVER;
+        op.data.send_status_from_server.status = codes[call->ending.ending];
+        op.data.send_status_from_server.status_details = &reason;
+    }
+    call->write_closed = true;
+    start_send(call, &op);
+    grpc_slice_unref(reason);
+}
+
+static void send_next(tw_call *call)
+{
+    bool refusing = call->ending.ending != TW_ENDING_CLOSED;
+
+    if (call->outbox.first) {
+        send_chunk(call);
+    } else if (call->ended && !call->ending_sent && !call->peer_done) {
+        call->ending_sent = true;
+        send_frame(call, &call->ending, (tw_packet){0}, 0);
+    } else if (call->ended && (call->dial || call->peer_done || refusing)) {
+        close_writing(call);
+    } else if (call->quiet_ms >= HEARTBEAT_MS) {
+        send_frame(call, &(tw_frame){0}, (tw_packet){0}, 0);
+    }
+}
+
+static void on_sent(void *context, bool ok)
+{
+    tw_call *call = context;
+    grpc_byte_buffer_destroy(call->outgoing);
+    call->outgoing = NULL;
+    call->sending = false;
+    call->backlog_bytes -= call->in_flight_bytes;
+    call->in_flight_bytes = 0;
+    if (!ok) { /* the status will say why */
+        call->write_closed = true;
+        empty_outbox(call);
+    }
+    tw_call_release(call);
+}
+
+/* ---- Receiving ---- */
+
+static tw_status parse_message(tw_call *call, tw_frame *frame, tw_error *err)
+{
+    tw_net *net = call->net;
+    grpc_slice_buffer *slices = &call->message->data.raw.slice_buffer;
+
+    if (call->message->data.raw.compression != GRPC_COMPRESS_NONE)
+        return tw_fail(err, TW_INVALID, "malformed frame: compressed");
+    if (!tw_list_reserve(&net->runs, &net->run_capacity, slices->count, sizeof *net->runs))
+        return tw_no_memory(err);
+    for (size_t i = 0; i < slices->count; i++)
+        net->runs[i] = (struct iovec){GRPC_SLICE_START_PTR(slices->slices[i]),
+                                      GRPC_SLICE_LENGTH(slices->slices[i])};
+    return tw_frame_parse(net->runs, slices->count, frame, err);
+}
+
+static tw_status assemble(tw_call *call, const tw_frame *frame, tw_error *err)
+{
+    tw_packet packet;
+    TW_TRY(tw_assembler_add(&call->assembler, frame, call->max_payload_bytes, &packet, err));
+    if (!packet.head)
+        return TW_OK;
+    tw_item *item = malloc(sizeof *item);
+    if (!item) {
+        tw_packet_release(&packet);
+        return tw_no_memory(err);
+    }
+    item->packet = packet;
+    emit(call, item);
+    return TW_OK;
+}
+
+static void read_message(tw_call *call)
+{
+    tw_frame frame;
+    tw_error err;
+    tw_status status = parse_message(call, &frame, &err);
+
+    if (status == TW_OK && frame.ending != TW_ENDING_NONE) {
+        accept_ending(call, &frame);
+    } else if (status == TW_OK && !call->ended) {
+        if (frame.payload_bytes > call->max_payload_bytes && !call->held) {
+            call->held = true; /* the owner may be about to raise the limit */
+            call->net->held_frames++;
+            return;
+        }
+        status = assemble(call, &frame, &err);
+    }
+    discard_message(call);
+    if (status != TW_OK)
+        refuse(call, &err);
+}
+
+void tw_call_judge_held_frame(tw_call *call)
+{
+    if (!call->held || call->untaken_events > 0)
+        return;
+    call->holds++;
+    read_message(call);
+    tw_call_release(call);
+}
+
+static void on_received(void *context, bool ok)
+{
+    tw_call *call = context;
+    call->receiving = false;
+    if (ok && call->message && !call->dead) {
+        call->silent_ms = 0;
+        if (!call->opened)
+            tw_call_open(call);
+        read_message(call);
+    } else {
+        discard_message(call);
+        call->read_closed = true;
+        if (!call->dial) { /* a half-close and a broken connection look alike */
+            end(call, TW_UNAVAILABLE, TW_CONNECTION_LOST);
+            call->peer_done = true;
+            empty_outbox(call);
+        }
+    }
+    tw_call_release(call);
+}
+
+/* A stream that has ended reads on, so that its peer is never stuck in a send. */
+static bool is_paused(const tw_call *call)
+{
+    return !call->ended && (call->held || call->untaken_bytes >= MAX_UNTAKEN_BYTES);
+}
+
+static void receive_next(tw_call *call)
+{
+    grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->message};
+    call->receiving = true;
+    tw_call_start(call, &op, 1, &call->received);
+}
+
+/* ---- A call's life ---- */
+
+static void on_started(void *context, bool ok)
+{
+    (void)ok;
+    tw_call_release(context);
+}
+
+static void on_finished(void *context, bool ok)
+{
+    tw_call *call = context;
+    (void)ok;
+    call->over = true;
+    tw_call_release(call);
+}
+
+tw_call *tw_call_create(tw_net *net)
+{
+    size_t slot = 0;
+    while (slot < net->call_capacity && net->calls[slot])
+        slot++;
+    if (!tw_list_reserve((void *)&net->calls, &net->call_capacity, slot + 1, sizeof(tw_call *)))
+        return NULL;
+    tw_call *call = malloc(sizeof *call);
+    if (!call)
+        return NULL;
+
+    *call = (tw_call){.net = net,
+                      .id = ++net->calls_made << SLOT_BITS | slot,
+                      .holds = 1,
+                      .started = {on_started, call},
+                      .sent = {on_sent, call},
+                      .received = {on_received, call},
+                      .finished = {on_finished, call},
+                      .ending.ending = TW_ENDING_CLOSED,
+                      .quiet_ms = HEARTBEAT_MS};
+    net->calls[slot] = call;
+    net->open_streams++;
+    return call;
+}
+
+static size_t slot_of(tw_stream stream)
+{
+    return stream & ((1U << SLOT_BITS) - 1);
+}
+
+static void free_call(tw_call *call)
+{
+    call->net->calls[slot_of(call->id)] = NULL;
+    if (call->dial) {
+        grpc_metadata_array_destroy(&call->dial->headers);
+        grpc_metadata_array_destroy(&call->dial->trailers);
+        grpc_slice_unref(call->dial->details);
+        grpc_slice_unref(call->dial->token.value);
+    }
+    if (call->handle)
+        grpc_call_unref(call->handle);
+    if (call->dial && call->dial->channel)
+        grpc_channel_destroy(call->dial->channel);
+    free(call->dial);
+    free(call);
+}
+
+void tw_call_start(tw_call *call, const grpc_op *batch, size_t count, tw_op *op)
+{
+    call->holds++;
+    tw_loop_start(call->net, call->handle, batch, count, op);
+}
+
+void tw_call_release(tw_call *call)
+{
+    if (call->handle && !call->over && !call->dead) {
+        if (!call->sending && !call->write_closed)
+            send_next(call);
+        if (!call->receiving && !call->read_closed && !is_paused(call))
+            receive_next(call);
+    } else if (call->over && !call->dead && !call->receiving && !call->concluded) {
+        call->concluded = true;
+        call->conclude(call);
+    }
+    if (--call->holds == 0 && call->dead)
+        free_call(call);
+}
+
+void tw_call_drop(tw_call *call)
+{
+    call->holds++;
+    call->muted = true;
+    tw_call_fail(call, TW_UNAVAILABLE, TW_CONNECTION_LOST);
+    tw_call_release(call);
+}
+
+void tw_call_tick(tw_call *call, uint64_t watched_ms)
+{
+    call->holds++;
+    call->quiet_ms += watched_ms;
+    call->recent_bytes -= call->recent_bytes / 4;
+    if (!is_paused(call))
+        call->silent_ms += watched_ms;
+    if (call->silent_ms > TW_NET_SILENCE_MS && !call->dead) {
+        char cause[80];
+        snprintf(cause, sizeof cause, "%s for %d s",
+                 call->opened   ? "silent"
+                 : call->handle ? "no answer"
+                                : "no answer to the name lookup",
+                 TW_NET_SILENCE_MS / 1000);
+        tw_call_fail(call, TW_UNAVAILABLE, cause);
+    }
+    tw_call_release(call);
+}
+
+/* ---- The owner's calls ---- */
+
+/* Takes the lock, and a hold on the call if there is one; leave() undoes both. */
+static tw_call *enter(tw_net *net, tw_stream stream)
+{
+    pthread_mutex_lock(&net->lock);
+    tw_call *call = slot_of(stream) < net->call_capacity ? net->calls[slot_of(stream)] : NULL;
+    if (!call || call->id != stream)
+        return NULL;
+    call->holds++;
+    return call;
+}
+
+static void leave(tw_net *net, tw_call *call)
+{
+    if (call)
+        tw_call_release(call);
+    tw_loop_hurry(net);
+    pthread_mutex_unlock(&net->lock);
+}
+
+static void enqueue(tw_call *call, tw_packet packet)
+{
+    tw_item *item = malloc(sizeof *item);
+    if (!item) {
+        tw_call_fail(call, TW_EXHAUSTED, "out of memory");
+        return;
+    }
+    item->packet = tw_packet_retain(packet);
+    tw_queue_push(&call->outbox, item);
+    call->backlog_bytes += tw_packet_bytes(packet);
+    call->net->unsent_packets++;
+}
+
+void tw_net_send(tw_net *net, tw_stream stream, tw_packet packet)
+{
+    tw_call *call = enter(net, stream);
+    if (call && !call->ended && !call->write_closed)
+        enqueue(call, packet);
+    leave(net, call);
+}
+
+void tw_net_limit(tw_net *net, tw_stream stream, size_t payload_bytes)
+{
+    tw_call *call = enter(net, stream);
+    if (call)
+        call->max_payload_bytes = payload_bytes;
+    leave(net, call);
+}
+
+size_t tw_net_backlog(tw_net *net, tw_stream stream)
+{
+    tw_call *call = enter(net, stream);
+    size_t bytes = call && !call->ended ? call->backlog_bytes : 0;
+    leave(net, call);
+    return bytes;
+}
+
+void tw_net_close(tw_net *net, tw_stream stream)
+{
+    tw_call *call = enter(net, stream);
+    if (call) {
+        call->muted = true;
+        if (call->opened || call->backlog_bytes > 0)
+            end(call, TW_OK, "");
+        else
+            tw_call_fail(call, TW_OK, "");
+    }
+    leave(net, call);
+}
