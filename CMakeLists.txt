@@ -9,6 +9,7 @@ set(THINWIRE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address
 include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 
 foreach(part base kernels proto replica net server worker cli)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)

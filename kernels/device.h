@@ -105,11 +105,12 @@ typedef struct {
     void (*expand)(tw_device *device, const tw_matrix_op *ops, size_t count);
     void (*step)(tw_device *device, const tw_step_op *ops, size_t count);
 
-    /* For NCCL; a device that is the host has neither. */
+    /* For NCCL; a device that is the host has none of them. */
 
     /* Makes the GPU the calling thread's current one, and returns the stream that holds, in order,
-     * all operations so far. */
+     * all operations so far. leave_stream() gives the thread back the GPU that it had before. */
     void *(*enter_stream)(tw_device *device);
+    void (*leave_stream)(tw_device *device);
     /* Sets `idle` if the stream has finished all its work. Never waits. */
     tw_status (*query)(tw_device *device, bool *idle, tw_error *err);
 } tw_device_ops;

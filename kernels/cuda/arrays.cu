@@ -1,0 +1,198 @@
+/* kernels/cuda/arrays.cu: copies, sums and sums of squares of flat arrays. */
+#include "base/dtype.h"
+#include "kernels/cuda/quad.cuh"
+
+/* Each thread keeps this many loads in flight, and a block covers one span per round of them. */
+constexpr int DEPTH = 8;
+constexpr size_t SPAN = (size_t)4 * THREADS * DEPTH;
+
+/* Where this thread's quad number `i` of a span starts. */
+TW_DEVICE size_t quad_index(size_t span, int i)
+{
+    return span * SPAN + 4 * (i * THREADS + threadIdx.x);
+}
+
+/* ---- copy ---- */
+
+/* Plain bytes move as if they were floats; when they are not aligned for that, one by one. */
+TW_DEVICE void copy_bytes(const tw_copy_op &op, uint32_t span, size_t first)
+{
+    const size_t end = 4 * SPAN * (span + 1);
+    first = first > end - 4 * SPAN ? first : end - 4 * SPAN;
+    for (size_t i = first + threadIdx.x; i < end && i < op.count; i += THREADS)
+        global(static_cast<char *>(op.to))[i] =
+            op.from ? global(static_cast<const char *>(op.from))[i] : '\0';
+}
+
+static __global__ void __launch_bounds__(THREADS) copy_kernel(tw_work work)
+{
+    uint32_t span;
+    const tw_copy_op op = find_item<tw_copy_op>(work, &span);
+    const bool plain = op.to_type == TW_U8;
+    const tw_dtype from_type = plain ? TW_F32 : op.from_type, to_type = plain ? TW_F32 : op.to_type;
+    size_t end = op.count;
+    if (plain) {
+        end = ((uintptr_t)op.to | (uintptr_t)op.from) % 4 == 0 ? op.count / 4 : 0;
+        copy_bytes(op, span, 4 * end);
+    }
+
+    quad values[DEPTH] = {};
+    if (op.from) {
+        TW_UNROLL
+        for (int i = 0; i < DEPTH; i++) {
+            const size_t index = quad_index(span, i);
+            values[i] = load_raw(op.from, from_type, index, quad_count(index, end));
+        }
+    }
+    TW_UNROLL
+    for (int i = 0; i < DEPTH; i++) {
+        const size_t index = quad_index(span, i);
+        if (op.from && !plain)
+            values[i] = widen(values[i], from_type) * op.scale;
+        store_as(op.to, to_type, index, quad_count(index, end), values[i]);
+    }
+}
+
+void tw_gpu_copy(tw_device *device, const tw_copy_op *ops, size_t count)
+{
+    batch<tw_copy_op, copy_kernel> pieces(device);
+    for (const tw_copy_op *op = ops; op < ops + count; op++) {
+        const size_t to_bytes = tw_dtype_bytes(op->to_type);
+        const size_t from_bytes = op->from ? tw_dtype_bytes(op->from_type) : 0;
+        const size_t most = op->to_host || op->from_host ? (size_t)TW_STAGED_ELEMENTS : op->count;
+        for (size_t first = 0; first < op->count; first += most) {
+            tw_copy_op piece = *op;
+            piece.count = tw_min(most, op->count - first);
+            piece.to = static_cast<char *>(op->to) + first * to_bytes;
+            piece.from = static_cast<const char *>(op->from) + first * from_bytes;
+
+            tw_host_arrays host = {op->from_host ? piece.from : nullptr, piece.count * from_bytes,
+                                   op->to_host ? piece.to : nullptr, piece.count * to_bytes};
+            const size_t spans = tw_div_up(piece.count, op->to_type == TW_U8 ? 4 * SPAN : SPAN);
+            tw_copy_op *item = pieces.reserve(spans, &host);
+            if (!item)
+                return;
+            piece.from = op->from_host ? host.input : piece.from;
+            piece.to = op->to_host ? host.output : piece.to;
+            *item = piece;
+        }
+    }
+}
+
+/* ---- sum ---- */
+
+static __global__ void __launch_bounds__(THREADS) sum_kernel(tw_work work)
+{
+    uint32_t span;
+    const tw_sum_op op = find_item<tw_sum_op>(work, &span);
+    quad sums[DEPTH] = {};
+    for (size_t input = 0; input < op.input_count; input++) {
+        const float *array = global(op.inputs)[input];
+        quad terms[DEPTH];
+        TW_UNROLL
+        for (int i = 0; i < DEPTH; i++)
+            terms[i] =
+                load_quad(array, quad_index(span, i), quad_count(quad_index(span, i), op.count));
+        TW_UNROLL
+        for (int i = 0; i < DEPTH; i++)
+            sums[i] = input == 0 ? terms[i] : sums[i] + terms[i];
+    }
+    TW_UNROLL
+    for (int i = 0; i < DEPTH; i++)
+        store_quad(op.out, quad_index(span, i), quad_count(quad_index(span, i), op.count), sums[i]);
+}
+
+void tw_gpu_sum(tw_device *device, const tw_sum_op *ops, size_t count)
+{
+    batch<tw_sum_op, sum_kernel> sums(device);
+    for (const tw_sum_op *op = ops; op < ops + count; op++) {
+        tw_host_arrays host = {op->inputs, op->input_count * sizeof *op->inputs, nullptr, 0};
+        if (tw_sum_op *item = sums.reserve(tw_div_up(op->count, SPAN), &host)) {
+            *item = *op;
+            item->inputs = static_cast<const float *const *>(host.input);
+        }
+    }
+}
+
+/* ---- squares: a partial sum per block, then a block per array to add those up ---- */
+
+constexpr int SPANS_PER_PARTIAL = 4;
+
+struct squares_item {
+    tw_squares_op op;
+    double *partials;
+};
+
+struct total_item {
+    const double *partials;
+    size_t count;
+    double *total;
+};
+
+TW_DEVICE double add_block(double value)
+{
+    return reduce_block(value, [](double a, double b) { return a + b; });
+}
+
+static __global__ void __launch_bounds__(THREADS) squares_kernel(tw_work work)
+{
+    uint32_t block;
+    const squares_item item = find_item<squares_item>(work, &block);
+    const tw_squares_op &op = item.op;
+    const size_t first = (size_t)block * SPANS_PER_PARTIAL;
+    double total = 0;
+    for (size_t span = first; span < first + SPANS_PER_PARTIAL && span * SPAN < op.count; span++) {
+        quad raw[DEPTH];
+        TW_UNROLL
+        for (int i = 0; i < DEPTH; i++) {
+            const size_t index = quad_index(span, i);
+            raw[i] = load_raw(op.data, op.type, index, quad_count(index, op.count));
+        }
+        float sum = 0; /* most GPUs are slow in double */
+        TW_UNROLL
+        for (int i = 0; i < DEPTH; i++)
+            sum = add_dot(sum, widen(raw[i], op.type), widen(raw[i], op.type));
+        total += sum;
+    }
+    total = add_block(total);
+    if (threadIdx.x == 0)
+        global(item.partials)[block] = total;
+}
+
+static __global__ void __launch_bounds__(THREADS) total_kernel(tw_work work)
+{
+    uint32_t block;
+    const total_item item = find_item<total_item>(work, &block);
+    double total = 0;
+    for (size_t i = threadIdx.x; i < item.count; i += THREADS)
+        total += global(item.partials)[i];
+    total = add_block(total);
+    if (threadIdx.x == 0)
+        *global(item.total) = total;
+}
+
+static size_t partial_count(const tw_squares_op &op)
+{
+    return tw_div_up(op.count, SPANS_PER_PARTIAL * SPAN);
+}
+
+void tw_gpu_squares(tw_device *device, const tw_squares_op *ops, size_t count, double *squares)
+{
+    size_t all = 0;
+    for (size_t i = 0; i < count; i++)
+        all += partial_count(ops[i]);
+    auto *scratch = static_cast<double *>(tw_gpu_scratch(tw_gpu_of(device), all * sizeof(double)));
+    if (!scratch)
+        return;
+    {
+        batch<squares_item, squares_kernel> arrays(device);
+        for (size_t i = 0, first = 0; i < count; first += partial_count(ops[i++]))
+            arrays.add(partial_count(ops[i]), {ops[i], scratch + first});
+    }
+    batch<total_item, total_kernel> totals(device);
+    for (size_t i = 0, first = 0; i < count; first += partial_count(ops[i++])) {
+        tw_host_arrays host = {nullptr, 0, &squares[i], sizeof(double)};
+        if (total_item *item = totals.reserve(1, &host))
+            *item = {scratch + first, partial_count(ops[i]), static_cast<double *>(host.output)};
+    }
+}

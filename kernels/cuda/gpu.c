@@ -1,0 +1,251 @@
+/* kernels/cuda/gpu.c: opening a GPU, its memory and its stream. */
+#include "kernels/cuda/gpu.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels/cuda/entry.h"
+#include "kernels/cuda/staging.h"
+
+enum { OLDEST_CAPABILITY = 75 };
+
+/* The context is what is saved, since restoring the runtime's idea of the current device would
+ * initialise GPU 0, at some hundred MB, for every caller that had none. */
+void *tw_gpu_enter(tw_gpu *gpu)
+{
+    void *caller = NULL;
+    gpu->get_context(&caller);
+    tw_gpu_check(gpu, cudaSetDevice(gpu->ordinal), "selecting the device");
+    return caller;
+}
+
+void tw_gpu_leave(tw_gpu *gpu, void *caller)
+{
+    gpu->set_context(caller);
+}
+
+bool tw_gpu_check(tw_gpu *gpu, cudaError_t result, const char *doing)
+{
+    if (result != cudaSuccess && gpu->failure.status == TW_OK)
+        tw_error_set(&gpu->failure,
+                     result == cudaErrorMemoryAllocation ? TW_EXHAUSTED : TW_UNAVAILABLE,
+                     "cuda:%d: %s: %s", gpu->ordinal, doing, cudaGetErrorString(result));
+    return gpu->failure.status == TW_OK;
+}
+
+static void gpu_free(tw_device *device, void *memory)
+{
+    tw_gpu *gpu = tw_gpu_of(device);
+    if (!memory)
+        return;
+    void *caller = tw_gpu_enter(gpu);
+    tw_gpu_check(gpu, cudaEventSynchronize(gpu->latest), "waiting for the GPU");
+    tw_gpu_check(gpu, cudaFree(memory), "freeing memory");
+    tw_gpu_leave(gpu, caller);
+}
+
+static void *gpu_alloc(tw_device *device, size_t bytes)
+{
+    tw_gpu *gpu = tw_gpu_of(device);
+    void *caller = tw_gpu_enter(gpu);
+    void *memory = NULL;
+    bytes = bytes ? bytes : 1; /* NULL must mean failure */
+    if (cudaMalloc(&memory, bytes) != cudaSuccess) {
+        memory = NULL;
+    } else if (cudaMemsetAsync(memory, 0, bytes, gpu->stream) != cudaSuccess ||
+               cudaEventRecord(gpu->latest, gpu->stream) != cudaSuccess) {
+        cudaFree(memory);
+        memory = NULL;
+    }
+    tw_gpu_leave(gpu, caller);
+    return memory;
+}
+
+void *tw_gpu_scratch(tw_gpu *gpu, size_t bytes)
+{
+    if (bytes > gpu->scratch_bytes || !gpu->scratch) {
+        gpu_free(&gpu->device, gpu->scratch);
+        gpu->scratch = gpu_alloc(&gpu->device, bytes);
+        gpu->scratch_bytes = bytes;
+    }
+    cudaError_t result = gpu->scratch ? cudaSuccess : cudaErrorMemoryAllocation;
+    return tw_gpu_check(gpu, result, "making room for partial sums") ? gpu->scratch : NULL;
+}
+
+static void gpu_use_stream(tw_device *device, void *stream)
+{
+    tw_gpu *gpu = tw_gpu_of(device);
+    if (stream == gpu->stream)
+        return;
+    void *caller = tw_gpu_enter(gpu);
+    gpu->stream = stream;
+    tw_gpu_check(gpu, cudaStreamWaitEvent(gpu->stream, gpu->latest, 0), "changing streams");
+    tw_gpu_leave(gpu, caller);
+}
+
+static tw_status take_failure(tw_gpu *gpu, tw_error *err)
+{
+    tw_status status = gpu->failure.status;
+    if (status != TW_OK && err)
+        *err = gpu->failure;
+    gpu->failure.status = TW_OK;
+    return status;
+}
+
+static tw_status gpu_sync(tw_device *device, tw_error *err)
+{
+    tw_gpu *gpu = tw_gpu_of(device);
+    void *caller = tw_gpu_enter(gpu);
+    tw_gpu_check(gpu, cudaStreamSynchronize(gpu->stream), "waiting for the GPU");
+    tw_staging_settle(gpu);
+    tw_gpu_leave(gpu, caller);
+    return take_failure(gpu, err);
+}
+
+static void *gpu_enter_stream(tw_device *device)
+{
+    tw_gpu *gpu = tw_gpu_of(device);
+    void *caller = tw_gpu_enter(gpu);
+    if (!gpu->lent)
+        gpu->borrower = caller;
+    gpu->lent = true;
+    return gpu->stream;
+}
+
+static void gpu_leave_stream(tw_device *device)
+{
+    tw_gpu *gpu = tw_gpu_of(device);
+    if (gpu->lent)
+        tw_gpu_leave(gpu, gpu->borrower);
+    gpu->lent = false;
+}
+
+static tw_status gpu_query(tw_device *device, bool *idle, tw_error *err)
+{
+    tw_gpu *gpu = tw_gpu_of(device);
+    void *caller = tw_gpu_enter(gpu);
+    cudaError_t result = cudaStreamQuery(gpu->stream);
+    tw_gpu_leave(gpu, caller);
+    *idle = result == cudaSuccess;
+    /* A failure stays for sync(), which must drop the outputs that it spoiled. */
+    if (tw_gpu_check(gpu, result == cudaErrorNotReady ? cudaSuccess : result, "polling the GPU"))
+        return TW_OK;
+    return tw_fail(err, gpu->failure.status, "%s", gpu->failure.message);
+}
+
+static void gpu_destroy(tw_device *device)
+{
+    tw_gpu *gpu = tw_gpu_of(device);
+    void *caller = tw_gpu_enter(gpu);
+    if (gpu->latest) {
+        cudaEventSynchronize(gpu->latest);
+        cudaEventDestroy(gpu->latest);
+    }
+    tw_staging_destroy(gpu->staging);
+    cudaFree(gpu->scratch);
+    tw_gpu_leave(gpu, caller);
+    free(gpu);
+}
+
+static const tw_device_ops gpu_ops = {
+    .destroy = gpu_destroy,
+    .alloc = gpu_alloc,
+    .free = gpu_free,
+    .use_stream = gpu_use_stream,
+    .sync = gpu_sync,
+    .copy = tw_gpu_copy,
+    .squares = tw_gpu_squares,
+    .sum = tw_gpu_sum,
+    .project = tw_gpu_project,
+    .backproject = tw_gpu_backproject,
+    .subtract = tw_gpu_subtract,
+    .encode = tw_gpu_encode,
+    .decode = tw_gpu_decode,
+    .expand = tw_gpu_expand,
+    .step = tw_gpu_step,
+    .enter_stream = gpu_enter_stream,
+    .leave_stream = gpu_leave_stream,
+    .query = gpu_query,
+};
+
+static tw_status count_gpus(int *count, tw_error *err)
+{
+    cudaError_t result = cudaGetDeviceCount(count);
+    if (result == cudaSuccess)
+        return TW_OK;
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (driver == 0)
+        return tw_fail(err, TW_UNAVAILABLE, "no GPU: no NVIDIA driver is installed");
+    if (result == cudaErrorInsufficientDriver)
+        return tw_fail(err, TW_UNAVAILABLE,
+                       "no usable GPU: the driver supports CUDA %d.%d, and this build needs %d.0",
+                       driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    return tw_fail(err, TW_UNAVAILABLE, "no GPU: %s", cudaGetErrorString(result));
+}
+
+/* Fills the function pointer at `function`. */
+static tw_status find_in_driver(const char *symbol, void *function, tw_error *err)
+{
+    void *found = NULL;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion(symbol, &found, 12000, cudaEnableDefault, NULL);
+#else
+    cudaGetDriverEntryPoint(symbol, &found, cudaEnableDefault, NULL);
+#endif
+    if (!found)
+        return tw_fail(err, TW_UNAVAILABLE, "no usable GPU: the driver lacks %s", symbol);
+    memcpy(function, &found, sizeof found);
+    return TW_OK;
+}
+
+/* Fills in what can be known without initialising the device. */
+static tw_status identify(tw_gpu *gpu, tw_error *err)
+{
+    int count = 0;
+    TW_TRY(count_gpus(&count, err));
+    if (gpu->ordinal < 0 && !tw_gpu_check(gpu, cudaGetDevice(&gpu->ordinal), "finding the device"))
+        return take_failure(gpu, err);
+    if (gpu->ordinal >= count)
+        return tw_fail(err, TW_UNAVAILABLE, "there is no GPU cuda:%d; this process sees %d",
+                       gpu->ordinal, count);
+
+    struct cudaDeviceProp facts;
+    if (!tw_gpu_check(gpu, cudaGetDeviceProperties(&facts, gpu->ordinal), "reading its properties"))
+        return take_failure(gpu, err);
+    snprintf(gpu->device.name, sizeof gpu->device.name, "cuda:%d (%.64s)", gpu->ordinal,
+             facts.name);
+    if (10 * facts.major + facts.minor < OLDEST_CAPABILITY)
+        return tw_fail(err, TW_UNAVAILABLE, "GPU %s has compute capability %d.%d, below %d.%d",
+                       gpu->device.name, facts.major, facts.minor, OLDEST_CAPABILITY / 10,
+                       OLDEST_CAPABILITY % 10);
+
+    TW_TRY(find_in_driver("cuCtxGetCurrent", &gpu->get_context, err));
+    return find_in_driver("cuCtxSetCurrent", &gpu->set_context, err);
+}
+
+static tw_status gpu_open(int ordinal, tw_device **device, tw_error *err)
+{
+    tw_gpu identity = {.device.ops = &gpu_ops, .ordinal = ordinal};
+    TW_TRY(identify(&identity, err));
+    tw_gpu *gpu = malloc(sizeof *gpu);
+    if (!gpu)
+        return tw_no_memory(err);
+    *gpu = identity;
+
+    void *caller = tw_gpu_enter(gpu);
+    tw_gpu_check(gpu, cudaEventCreateWithFlags(&gpu->latest, cudaEventDisableTiming),
+                 "creating an event");
+    gpu->staging = tw_staging_create(gpu);
+    tw_gpu_leave(gpu, caller);
+
+    tw_status status = take_failure(gpu, err);
+    if (status == TW_OK)
+        *device = &gpu->device;
+    else
+        gpu_destroy(&gpu->device);
+    return status;
+}
+
+const tw_cuda_entry tw_cuda_plugin = {.layout = TW_CUDA_LAYOUT, .open = gpu_open};

@@ -1,0 +1,124 @@
+/* kernels/cuda/step.cu: expands the gradient in registers and steps the optimizer, in one pass. */
+#include "kernels/cuda/product.cuh"
+#include "kernels/optimizers/table.h"
+
+/* Few rows, since each brings up to four arrays into registers. */
+constexpr int STEP_ROWS = 2;
+using step_tile = product_tile<STEP_ROWS>;
+
+/* A dense gradient is laid out in rows of TILE_COLS, the last of which may be short. */
+struct step_item {
+    tw_step_op op;
+    factor p, q;
+    size_t elements;
+};
+
+struct step_row {
+    quad weights, slots[TW_MAX_SLOTS];
+};
+
+using formula = void(const tw_step_scalars *s, float g, float *w, float *state);
+
+template <formula Step>
+TW_DEVICE void apply(const tw_step_op &op, const quad (&grad)[STEP_ROWS],
+                     step_row (&rows)[STEP_ROWS])
+{
+    const tw_step_scalars scalars = op.scalars;
+    TW_UNROLL
+    for (int element = 0; element < 4 * STEP_ROWS; element++) {
+        step_row &row = rows[element / 4];
+        const int j = element % 4;
+        float state[TW_MAX_SLOTS];
+        TW_UNROLL
+        for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
+            state[slot] = row.slots[slot].at[j];
+        Step(&scalars, grad[element / 4].at[j] * op.grad_scale, &row.weights.at[j], state);
+        TW_UNROLL
+        for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
+            row.slots[slot].at[j] = state[slot];
+    }
+}
+
+static __global__ void __launch_bounds__(THREADS, 3) step_kernel(tw_work work)
+{
+    uint32_t block;
+    const step_item &item = find_item<step_item>(work, &block);
+    const tw_step_op &op = item.op;
+    const step_tile tile(block, op.cols);
+    const patch mine = tile.mine(op.rows, op.cols);
+    const uint32_t slots = op.scalars.slots;
+
+    /* Everything is loaded first, so that it arrives while the product is being formed. */
+    int counts[STEP_ROWS];
+    quad grad[STEP_ROWS] = {};
+    step_row rows[STEP_ROWS] = {};
+    TW_UNROLL
+    for (int i = 0; i < STEP_ROWS; i++) {
+        counts[i] = op.rank ? mine.count(i) : quad_count(mine.at(i), item.elements);
+        if (op.rank == 0)
+            grad[i] = load_quad(op.grad, mine.at(i), counts[i]);
+        rows[i].weights = load_quad(op.weights, mine.at(i), counts[i]);
+        TW_UNROLL
+        for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
+            if (slots >> slot & 1)
+                rows[i].slots[slot] = load_quad(op.slots[slot], mine.at(i), counts[i]);
+    }
+    tile.add(grad, item.p, item.q);
+
+#define APPLY(name)                                                                                \
+    case TW_FORMULA_##name:                                                                        \
+        apply<name##_step>(op, grad, rows);                                                        \
+        break;
+    switch (op.scalars.formula) {
+        TW_EACH_FORMULA(APPLY)
+    }
+
+    TW_UNROLL
+    for (int i = 0; i < STEP_ROWS; i++) {
+        store_quad(op.weights, mine.at(i), counts[i], rows[i].weights);
+        TW_UNROLL
+        for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
+            if (slots >> slot & 1)
+                store_quad(op.slots[slot], mine.at(i), counts[i], rows[i].slots[slot]);
+        if (op.rounded)
+            store_as(op.rounded, op.rounded_type, mine.at(i), counts[i], rows[i].weights);
+    }
+}
+
+using step_batch = batch<step_item, step_kernel>;
+
+static void add_dense(step_batch &steps, const tw_step_op &op)
+{
+    const size_t all = (size_t)op.rows * op.cols;
+    for (size_t first = 0; first < all; first += TW_STAGED_ELEMENTS) {
+        const size_t elements = tw_min(TW_STAGED_ELEMENTS, all - first);
+        tw_step_op piece = op;
+        piece.rows = (uint32_t)tw_div_up(elements, TILE_COLS);
+        piece.cols = TILE_COLS;
+        piece.weights += first;
+        for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
+            if (op.scalars.slots >> slot & 1)
+                piece.slots[slot] += first;
+        if (op.rounded)
+            piece.rounded = static_cast<uint16_t *>(op.rounded) + first;
+
+        tw_host_arrays host = {op.grad + first, elements * sizeof(float), nullptr, 0};
+        if (step_item *item = steps.reserve(step_tile::count(piece.rows, piece.cols), &host)) {
+            piece.grad = static_cast<const float *>(host.input);
+            *item = {piece, {}, {}, elements};
+        }
+    }
+}
+
+void tw_gpu_step(tw_device *device, const tw_step_op *ops, size_t count)
+{
+    step_batch steps(device);
+    for (const tw_step_op *op = ops; op < ops + count; op++) {
+        if (op->rank == 0)
+            add_dense(steps, *op);
+        else
+            steps.add(step_tile::count(op->rows, op->cols),
+                      {*op, factor_of(op->p, op->rows, op->rank),
+                       factor_of(op->q, op->cols, op->rank), 0});
+    }
+}
