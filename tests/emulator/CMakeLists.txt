@@ -28,3 +28,4 @@ function(tw_add_emulated_plugin target name folder)
 endfunction()
 
 tw_add_emulated_plugin(tw_emulated_cuda thinwire_cuda ${TW_EMULATED} ${TW_CUDA_SOURCES})
+add_subdirectory(nccl)

@@ -94,8 +94,6 @@ static tw_status connect_all(tw_gpu_group *group, tw_error *err)
     const tw_nccl_api *nccl = &group->nccl;
     if (load(&group->nccl, err) != TW_OK)
         return tw_board_fail(group->board, err);
-    /* NCCL binds the communicator to the thread's current GPU. */
-    group->device->ops->enter_stream(group->device);
 
     tw_nccl_id id;
     if (group->me == 0) {
@@ -127,7 +125,10 @@ tw_status tw_gpu_group_create(const tw_node_config *config, tw_board *board, tw_
         return tw_no_memory(err);
     *g = (tw_gpu_group){
         .board = board, .device = config->device, .me = config->local_rank, .size = config->size};
+    /* NCCL binds the communicator to the thread's current GPU. */
+    g->device->ops->enter_stream(g->device);
     tw_status status = connect_all(g, err);
+    g->device->ops->leave_stream(g->device);
     if (status != TW_OK) {
         tw_gpu_group_destroy(g);
         return status;
@@ -140,8 +141,11 @@ void tw_gpu_group_destroy(tw_gpu_group *group)
 {
     /* ncclCommDestroy may wait for the other members. Aborting does not, and loses nothing: every
      * call that succeeded has finished on all of them. */
-    if (group && group->comm)
+    if (group && group->comm) {
+        group->device->ops->enter_stream(group->device);
         group->nccl.comm_abort(group->comm);
+        group->device->ops->leave_stream(group->device);
+    }
     free(group);
 }
 
@@ -209,9 +213,8 @@ static tw_status all_reduce(tw_gpu_group *group, const tw_call *call, void *stre
     return TW_OK;
 }
 
-static tw_status enqueue(tw_gpu_group *group, const tw_call *call, tw_error *err)
+static tw_status enqueue(tw_gpu_group *group, const tw_call *call, void *stream, tw_error *err)
 {
-    void *stream = group->device->ops->enter_stream(group->device);
     size_t count = call->print.count;
     switch (call->print.kind) {
     case TW_CALL_BROADCAST:
@@ -233,9 +236,12 @@ tw_status tw_gpu_group_run(tw_gpu_group *group, const tw_call *call, tw_error *e
     TW_TRY(tw_board_barrier(group->board, err));
     if (call->print.count == 0)
         return TW_OK;
-    TW_TRY(enqueue(group, call, err));
+    tw_status status = enqueue(group, call, group->device->ops->enter_stream(group->device), err);
     /* A later wait for the stream would have no deadline, so the wait is here. */
-    TW_TRY(tw_board_await(group->board, group->function, is_finished, group, err));
+    if (status == TW_OK)
+        status = tw_board_await(group->board, group->function, is_finished, group, err);
+    group->device->ops->leave_stream(group->device);
+    TW_TRY(status);
     /* Only now, because a device's operation may itself wait for the stream. */
     if (call->print.kind == TW_CALL_ALL_REDUCE)
         copy_to_other_outputs(group->device, call);

@@ -3,8 +3,8 @@
  * Every member makes the same calls in the same order. Each call first compares a fingerprint
  * across the node, so a mismatch, a dead member or a timeout is an error on every member that
  * names the rank, never a hang; after one, every later call fails the same way. Host memory goes
- * through shared memory, and GPU memory through NCCL, in the order of the device's stream.
- * Every member gets the same bits. One thread at a time. */
+ * through shared memory, where sums are in the order of local ranks. GPU memory goes through NCCL,
+ * in the order of the device's stream. Every member gets the same bits. One thread at a time. */
 #pragma once
 #include <stdatomic.h>
 
@@ -18,7 +18,7 @@ typedef struct {
     const char *key;     /* any text that this node's members share, and no other node here does */
     uint32_t first_rank; /* in the job, of local rank 0; messages name the job's ranks */
     uint32_t local_rank, size;
-    uint64_t timeout_ms;            /* for any one call; a wait says after 10 s whom it is for */
+    uint64_t timeout_ms;            /* for any one wait, which says after 10 s whom it is for */
     const atomic_bool *interrupted; /* once set, waits fail with TW_INTERRUPTED */
     tw_device *device;              /* borrowed */
 } tw_node_config;
@@ -45,7 +45,8 @@ tw_status tw_node_reduce_scatter(tw_node *node, tw_place place, float *data, siz
                                  tw_error *err);
 
 /* Adds up all `inputs` of all members, `count` floats each, and writes the sum to each of this
- * member's `outputs`. An output may be one of the inputs; `count` need not divide evenly. */
+ * member's `outputs`. All three counts are the same on every member. An output may be one of the
+ * inputs; `count` need not divide evenly. */
 tw_status tw_node_all_reduce(tw_node *node, tw_place place, const float *const *inputs,
                              size_t input_count, float *const *outputs, size_t output_count,
                              size_t count, tw_error *err);
