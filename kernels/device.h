@@ -10,6 +10,7 @@
 #pragma once
 #include "base/error.h"
 #include "kernels/factor.h"
+#include "kernels/host.h"
 #include "kernels/optimizer.h"
 
 typedef struct tw_device tw_device;
@@ -124,6 +125,10 @@ struct tw_device {
 /* Opens "cpu", "cuda" or "cuda:N". `threads` is for the CPU, whose kernel set is the one that
  * tw_kernels_select() picks by default. */
 tw_status tw_device_open(const char *name, unsigned threads, tw_device **device, tw_error *err);
+
+/* Opens the CPU with a kernel set of the caller's choice. */
+tw_status tw_device_open_cpu(const tw_kernels *kernels, unsigned threads, tw_device **device,
+                             tw_error *err);
 
 /* Accepts NULL. */
 void tw_device_close(tw_device *device);

@@ -14,8 +14,9 @@ typedef struct tw_kernels tw_kernels;
 tw_status tw_kernels_select(const char *name, const tw_kernels **kernels, tw_error *err);
 const char *tw_kernels_name(const tw_kernels *kernels);
 
-/* out = (inputs[0] + inputs[1] + ...) / divisor, added in that order, in one pass.
- * Returns the sum of the squares of `out`, which is not finite if any of them is not. */
+/* out = (inputs[0] + inputs[1] + ...) / divisor, added in that order, in one pass. There is at
+ * least one input, and `out` may be one of them. Returns the sum of the squares of `out`, which is
+ * not finite if any of them is not. */
 double tw_dense_mean(const tw_kernels *kernels, float *out, const void *const *inputs,
                      size_t input_count, size_t count, float divisor);
 
@@ -30,6 +31,8 @@ double tw_factor_mean(const tw_kernels *kernels, tw_factor out, tw_wire wire,
 
 /* Writes tw_wire_bytes() bytes, and replaces the factor by what they decode to. */
 void tw_factor_encode(const tw_kernels *kernels, tw_factor factor, tw_wire wire, void *bytes);
+
+void tw_factor_decode(const tw_kernels *kernels, tw_factor factor, tw_wire wire, const void *bytes);
 
 /* The 64-byte aligned scratch that the functions below need for factors up to this size. */
 size_t tw_factor_scratch_bytes(uint32_t length, uint32_t rank);

@@ -9,11 +9,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#ifdef __CUDACC__
-#define TW_INLINE static __host__ __device__ __forceinline__
-#else
-#define TW_INLINE static inline __attribute__((always_inline, unused))
-#endif
+#include "kernels/inline.h"
 
 /* ---- What the optimizers' formulas are written in, besides + - * / ----
  * A SIMD back end defines TW_LANES, and its own vector tw_real with these operations, first. */

@@ -1,0 +1,26 @@
+/* kernels/cpu/table.h: the last thing in a set's file. Gathers its kernels under the name TW_SET.
+ */
+#pragma once
+#include "kernels/cpu/flat.h"
+#include "kernels/cpu/formulas.h"
+#include "kernels/cpu/thin.h"
+
+const tw_kernels TW_SET = {
+    .name = TW_SET_NAME,
+    .convert = convert,
+    .squares = squares,
+    .mean = mean,
+    .add_noise = add_noise,
+    .mean_int8 = mean_int8,
+    .encode_int8 = encode_int8,
+    .project = project,
+    .backproject = backproject,
+    .subtract = subtract,
+    .expand = expand,
+    .step_factors = step_factors,
+    .step_dense = step_dense,
+    .gram = gram,
+    .combine = combine,
+    .dot = dot,
+    .add_multiple = add_multiple,
+};

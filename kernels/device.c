@@ -1,0 +1,19 @@
+#include "kernels/device.h"
+
+#include <string.h>
+
+tw_status tw_device_open(const char *name, unsigned threads, tw_device **device, tw_error *err)
+{
+    if (strcmp(name, "cpu") == 0) {
+        const tw_kernels *kernels;
+        TW_TRY(tw_kernels_select(NULL, &kernels, err));
+        return tw_device_open_cpu(kernels, threads, device, err);
+    }
+    return tw_fail(err, TW_INVALID, "unknown device '%s'; expected cpu, cuda or cuda:N", name);
+}
+
+void tw_device_close(tw_device *device)
+{
+    if (device)
+        device->ops->destroy(device);
+}

@@ -1,0 +1,59 @@
+/* kernels/mean.c: the means and the wire codec of kernels/host.h. */
+#include <string.h>
+
+#include "base/sizes.h"
+#include "kernels/cpu/set.h"
+
+double tw_dense_mean(const tw_kernels *kernels, float *out, const void *const *inputs,
+                     size_t input_count, size_t count, float divisor)
+{
+    enum { RUN = 2048 }; /* still in the first-level cache to be squared */
+    double squares = 0;
+    for (size_t first = 0; first < count; first += RUN) {
+        size_t run = tw_min(count - first, RUN);
+        kernels->mean(out + first, inputs, input_count, first, run, divisor);
+        squares += kernels->squares(out + first, TW_F32, run);
+    }
+    return squares;
+}
+
+static void mean_column(const tw_kernels *kernels, tw_factor out, size_t column, tw_wire wire,
+                        const void *const *inputs, size_t input_count, float divisor)
+{
+    if (wire == TW_WIRE_INT8)
+        kernels->mean_int8(out, column, inputs, input_count, divisor);
+    else
+        kernels->mean(tw_factor_column(out, column), inputs, input_count, column * out.length,
+                      out.length, divisor);
+}
+
+double tw_factor_mean(const tw_kernels *kernels, tw_factor out, tw_wire wire,
+                      const void *const *inputs, size_t input_count, float divisor)
+{
+    double squares = 0;
+    for (size_t k = 0; k < out.rank; k++) {
+        mean_column(kernels, out, k, wire, inputs, input_count, divisor);
+        squares += kernels->squares(tw_factor_column(out, k), TW_F32, out.length);
+    }
+    return squares;
+}
+
+void tw_factor_decode(const tw_kernels *kernels, tw_factor factor, tw_wire wire, const void *bytes)
+{
+    for (size_t k = 0; k < factor.rank; k++)
+        mean_column(kernels, factor, k, wire, &bytes, 1, 1);
+}
+
+void tw_factor_encode(const tw_kernels *kernels, tw_factor factor, tw_wire wire, void *bytes)
+{
+    if (wire == TW_WIRE_FP32) {
+        size_t column_bytes = factor.length * sizeof(float);
+        for (size_t k = 0; k < factor.rank; k++)
+            memcpy((char *)bytes + k * column_bytes, tw_factor_column(factor, k), column_bytes);
+        return;
+    }
+    for (size_t k = 0; k < factor.rank; k++)
+        kernels->encode_int8(factor, k, bytes);
+    size_t used = tw_int8_offset(factor, factor.rank);
+    memset((char *)bytes + used, 0, tw_wire_bytes(wire, factor.length, factor.rank) - used);
+}
