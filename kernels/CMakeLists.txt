@@ -1,4 +1,3 @@
-=======
 add_library(tw_kernels STATIC
   cuda_loader.c device.c mean.c optimizer.c orth.c select.c cpu/device.c cpu/reference.c)
 target_link_libraries(tw_kernels PUBLIC tw_base ${CMAKE_DL_LIBS})
