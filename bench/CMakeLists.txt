@@ -1,0 +1,2 @@
+add_executable(bench-kernels kernels.c kernels_floor.c kernels_model.c)
+target_link_libraries(bench-kernels PRIVATE tw_kernels)
