@@ -1,3 +1,4 @@
+enable_language(CXX) # the CUDA emulator builds .cu files as C++
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 

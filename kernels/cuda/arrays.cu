@@ -1,25 +1,30 @@
 /* kernels/cuda/arrays.cu: copies, sums and sums of squares of flat arrays. */
 #include "base/dtype.h"
-#include "kernels/cuda/quad.cuh"
+#include "kernels/cuda/patch.cuh"
 
 /* Each thread keeps this many loads in flight, and a block covers one span per round of them. */
 constexpr int DEPTH = 8;
 constexpr size_t SPAN = (size_t)4 * THREADS * DEPTH;
 
-/* Where this thread's quad number `i` of a span starts. */
-TW_DEVICE size_t quad_index(size_t span, int i)
+TW_DEVICE patch<DEPTH> my_patch(size_t span, size_t elements)
 {
-    return span * SPAN + 4 * (i * THREADS + threadIdx.x);
+    return {span * DEPTH, 4 * threadIdx.x, 4 * THREADS, elements};
 }
 
 /* ---- copy ---- */
 
-/* Plain bytes move as if they were floats; when they are not aligned for that, one by one. */
-TW_DEVICE void copy_bytes(const tw_copy_op &op, uint32_t span, size_t first)
+/* Plain bytes move as if they were floats, as far as their length and alignment allow. */
+TW_DEVICE void copy_bytes(const tw_copy_op &op, size_t span)
 {
-    const size_t end = 4 * SPAN * (span + 1);
-    first = first > end - 4 * SPAN ? first : end - 4 * SPAN;
-    for (size_t i = first + threadIdx.x; i < end && i < op.count; i += THREADS)
+    const size_t floats = ((uintptr_t)op.to | (uintptr_t)op.from) % 4 == 0 ? op.count / 4 : 0;
+    if (floats > 0) {
+        quad values[DEPTH] = {};
+        if (op.from)
+            load(values, static_cast<const float *>(op.from), my_patch(span, floats));
+        store(static_cast<float *>(op.to), my_patch(span, floats), values);
+    }
+    const size_t first = 4 * (floats > span * SPAN ? floats : span * SPAN);
+    for (size_t i = first + threadIdx.x; i < 4 * SPAN * (span + 1) && i < op.count; i += THREADS)
         global(static_cast<char *>(op.to))[i] =
             op.from ? global(static_cast<const char *>(op.from))[i] : '\0';
 }
@@ -28,29 +33,14 @@ static __global__ void __launch_bounds__(THREADS) copy_kernel(tw_work work)
 {
     uint32_t span;
     const tw_copy_op op = find_item<tw_copy_op>(work, &span);
-    const bool plain = op.to_type == TW_U8;
-    const tw_dtype from_type = plain ? TW_F32 : op.from_type, to_type = plain ? TW_F32 : op.to_type;
-    size_t end = op.count;
-    if (plain) {
-        end = ((uintptr_t)op.to | (uintptr_t)op.from) % 4 == 0 ? op.count / 4 : 0;
-        copy_bytes(op, span, 4 * end);
-    }
-
+    if (op.to_type == TW_U8)
+        return copy_bytes(op, span);
     quad values[DEPTH] = {};
     if (op.from) {
-        TW_UNROLL
-        for (int i = 0; i < DEPTH; i++) {
-            const size_t index = quad_index(span, i);
-            values[i] = load_raw(op.from, from_type, index, quad_count(index, end));
-        }
+        load_as(values, op.from, op.from_type, my_patch(span, op.count));
+        scale(values, op.scale);
     }
-    TW_UNROLL
-    for (int i = 0; i < DEPTH; i++) {
-        const size_t index = quad_index(span, i);
-        if (op.from && !plain)
-            values[i] = widen(values[i], from_type) * op.scale;
-        store_as(op.to, to_type, index, quad_count(index, end), values[i]);
-    }
+    store_as(op.to, op.to_type, my_patch(span, op.count), values);
 }
 
 void tw_gpu_copy(tw_device *device, const tw_copy_op *ops, size_t count)
@@ -85,21 +75,16 @@ static __global__ void __launch_bounds__(THREADS) sum_kernel(tw_work work)
 {
     uint32_t span;
     const tw_sum_op op = find_item<tw_sum_op>(work, &span);
+    const patch<DEPTH> mine = my_patch(span, op.count);
     quad sums[DEPTH] = {};
     for (size_t input = 0; input < op.input_count; input++) {
-        const float *array = global(op.inputs)[input];
         quad terms[DEPTH];
-        TW_UNROLL
-        for (int i = 0; i < DEPTH; i++)
-            terms[i] =
-                load_quad(array, quad_index(span, i), quad_count(quad_index(span, i), op.count));
+        load(terms, global(op.inputs)[input], mine);
         TW_UNROLL
         for (int i = 0; i < DEPTH; i++)
             sums[i] = input == 0 ? terms[i] : sums[i] + terms[i];
     }
-    TW_UNROLL
-    for (int i = 0; i < DEPTH; i++)
-        store_quad(op.out, quad_index(span, i), quad_count(quad_index(span, i), op.count), sums[i]);
+    store(op.out, mine, sums);
 }
 
 void tw_gpu_sum(tw_device *device, const tw_sum_op *ops, size_t count)
@@ -142,16 +127,12 @@ static __global__ void __launch_bounds__(THREADS) squares_kernel(tw_work work)
     const size_t first = (size_t)block * SPANS_PER_PARTIAL;
     double total = 0;
     for (size_t span = first; span < first + SPANS_PER_PARTIAL && span * SPAN < op.count; span++) {
-        quad raw[DEPTH];
-        TW_UNROLL
-        for (int i = 0; i < DEPTH; i++) {
-            const size_t index = quad_index(span, i);
-            raw[i] = load_raw(op.data, op.type, index, quad_count(index, op.count));
-        }
+        quad values[DEPTH];
+        load_as(values, op.data, op.type, my_patch(span, op.count));
         float sum = 0; /* most GPUs are slow in double */
         TW_UNROLL
         for (int i = 0; i < DEPTH; i++)
-            sum = add_dot(sum, widen(raw[i], op.type), widen(raw[i], op.type));
+            sum = add_dot(sum, values[i], values[i]);
         total += sum;
     }
     total = add_block(total);

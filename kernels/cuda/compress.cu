@@ -44,23 +44,21 @@ template <int HALF> TW_DEVICE void fold_lanes(float (&sums)[PROJECT_SUMS])
 }
 
 /* Reads M. The first time, that is error + grad_scale * grad, which it stores as the error. */
-TW_DEVICE void load_m(quad (&m)[PROJECT_ROWS], const tw_matrix_op &op, patch mine, bool first_time)
+TW_DEVICE void load_m(quad (&m)[PROJECT_ROWS], const tw_matrix_op &op,
+                      const patch<PROJECT_ROWS> &mine, bool first_time)
 {
     const bool discard = first_time && op.discard_error, add = first_time && op.grad;
-    quad grad[PROJECT_ROWS] = {};
-    TW_UNROLL
-    for (int i = 0; i < PROJECT_ROWS; i++) {
-        m[i] = load_quad(op.error, mine.at(i), discard ? 0 : mine.count(i));
-        if (add)
-            grad[i] = load_raw(op.grad, op.grad_type, mine.at(i), mine.count(i));
+    if (!discard)
+        load(m, op.error, mine);
+    if (add) {
+        quad grad[PROJECT_ROWS];
+        load_as(grad, op.grad, op.grad_type, mine);
+        TW_UNROLL
+        for (int i = 0; i < PROJECT_ROWS; i++)
+            m[i] = fused(grad[i], op.grad_scale, m[i]);
     }
-    TW_UNROLL
-    for (int i = 0; i < PROJECT_ROWS; i++) {
-        if (add)
-            m[i] = fused(widen(grad[i], op.grad_type), op.grad_scale, m[i]);
-        if (add || discard)
-            store_quad(op.error, mine.at(i), mine.count(i), m[i]);
-    }
+    if (add || discard)
+        store(op.error, mine, m);
 }
 
 static __global__ void __launch_bounds__(THREADS, 2) project_kernel(tw_work work)
@@ -78,8 +76,8 @@ static __global__ void __launch_bounds__(THREADS, 2) project_kernel(tw_work work
             load_tile(q, item.in, first_rank, first);
             __syncthreads();
             for (uint32_t j = lane_index(); j < TILE_QUADS && first + 4 * j < end; j += WARP) {
-                quad m[PROJECT_ROWS];
-                load_m(m, op, patch_at(row, first + 4 * j, op.rows, op.cols), first_rank == 0);
+                quad m[PROJECT_ROWS] = {};
+                load_m(m, op, {row, first + 4 * j, op.cols, elements_of(op)}, first_rank == 0);
                 TW_UNROLL
                 for (int k = 0; k < RANKS; k++) {
                     if (k % 4 == 0 && first_rank + k >= op.rank)
@@ -119,13 +117,13 @@ TW_DEVICE void fold_warps(const quad (&sums)[RANKS], quad (&tile)[RANKS][TILE_QU
         for (int k = 0; k < WARPS; k++)
             parts[k][warp_index()][lane_index()] = sums[first + k];
         __syncthreads();
-        quad total = {};
+        quad total[1] = {};
         for (int warp = 0; warp < WARPS; warp++)
-            total = total + parts[warp_index()][warp][lane_index()];
+            total[0] = total[0] + parts[warp_index()][warp][lane_index()];
         const uint32_t k = first_rank + first + warp_index();
         if (k < out.rank)
-            store_quad(out.values, offset_in_slabs(out, slab, k) + col, quad_count(col, out.length),
-                       total);
+            store(out.values + offset_in_slabs(out, slab, k),
+                  patch<1>(0, col, out.stride, out.length), total);
         __syncthreads();
     }
 }
@@ -148,11 +146,8 @@ static __global__ void __launch_bounds__(THREADS, 2) backproject_kernel(tw_work 
         __syncthreads();
         for (uint32_t row = warp_index() * BACKPROJECT_ROWS; row < TILE_LENGTH && first + row < end;
              row += WARPS * BACKPROJECT_ROWS) {
-            const patch mine = patch_at(first + row, col, op.rows, op.cols);
             quad m[BACKPROJECT_ROWS];
-            TW_UNROLL
-            for (int i = 0; i < BACKPROJECT_ROWS; i++)
-                m[i] = load_quad(op.error, mine.at(i), mine.count(i));
+            load(m, op.error, {first + row, col, op.cols, elements_of(op)});
             TW_UNROLL
             for (int k = 0; k < RANKS; k++) {
                 if (k % 4 == 0 && first_rank + k >= op.rank)

@@ -15,13 +15,12 @@ static __global__ void __launch_bounds__(THREADS) expand_kernel(tw_work work)
     const expand_item item = find_item<expand_item>(work, &block);
     const tw_matrix_op &op = item.op;
     const expand_tile tile(block, op.cols);
-    const patch mine = tile.mine(op.rows, op.cols);
+    const auto mine = tile.mine(op.cols, elements_of(op));
 
     quad product[EXPAND_ROWS] = {};
     tile.add(product, item.p, item.q);
-    TW_UNROLL
-    for (int i = 0; i < EXPAND_ROWS; i++)
-        store_as(op.grad, op.grad_type, mine.at(i), mine.count(i), product[i] * op.grad_scale);
+    scale(product, op.grad_scale);
+    store_as(op.grad, op.grad_type, mine, product);
 }
 
 /* The error is loaded first, so that it arrives while the product is being formed. */
@@ -31,16 +30,15 @@ static __global__ void __launch_bounds__(THREADS) subtract_kernel(tw_work work)
     const expand_item item = find_item<expand_item>(work, &block);
     const tw_matrix_op &op = item.op;
     const expand_tile tile(block, op.cols);
-    const patch mine = tile.mine(op.rows, op.cols);
+    const auto mine = tile.mine(op.cols, elements_of(op));
 
     quad error[EXPAND_ROWS], product[EXPAND_ROWS] = {};
-    TW_UNROLL
-    for (int i = 0; i < EXPAND_ROWS; i++)
-        error[i] = load_quad(op.error, mine.at(i), mine.count(i));
+    load(error, op.error, mine);
     tile.add(product, item.p, item.q);
     TW_UNROLL
     for (int i = 0; i < EXPAND_ROWS; i++)
-        store_quad(op.error, mine.at(i), mine.count(i), fused(product[i], -1, error[i]));
+        error[i] = fused(product[i], -1, error[i]);
+    store(op.error, mine, error);
 }
 
 template <void (*Kernel)(tw_work)>

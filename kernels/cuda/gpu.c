@@ -169,22 +169,6 @@ static const tw_device_ops gpu_ops = {
     .query = gpu_query,
 };
 
-static tw_status count_gpus(int *count, tw_error *err)
-{
-    cudaError_t result = cudaGetDeviceCount(count);
-    if (result == cudaSuccess)
-        return TW_OK;
-    int driver = 0;
-    cudaDriverGetVersion(&driver);
-    if (driver == 0)
-        return tw_fail(err, TW_UNAVAILABLE, "no GPU: no NVIDIA driver is installed");
-    if (result == cudaErrorInsufficientDriver)
-        return tw_fail(err, TW_UNAVAILABLE,
-                       "no usable GPU: the driver supports CUDA %d.%d, and this build needs %d.0",
-                       driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
-    return tw_fail(err, TW_UNAVAILABLE, "no GPU: %s", cudaGetErrorString(result));
-}
-
 /* Fills the function pointer at `function`. */
 static tw_status find_in_driver(const char *symbol, void *function, tw_error *err)
 {
@@ -204,7 +188,7 @@ static tw_status find_in_driver(const char *symbol, void *function, tw_error *er
 static tw_status identify(tw_gpu *gpu, tw_error *err)
 {
     int count = 0;
-    TW_TRY(count_gpus(&count, err));
+    TW_TRY(tw_gpu_count(&count, err));
     if (gpu->ordinal < 0 && !tw_gpu_check(gpu, cudaGetDevice(&gpu->ordinal), "finding the device"))
         return take_failure(gpu, err);
     if (gpu->ordinal >= count)

@@ -30,6 +30,9 @@ static inline tw_gpu *tw_gpu_of(tw_device *device)
     return (tw_gpu *)device;
 }
 
+/* Counts the GPUs, or says why there is none. */
+tw_status tw_gpu_count(int *count, tw_error *err);
+
 /* Makes the GPU current on this thread, and returns what tw_gpu_leave() must restore. */
 void *tw_gpu_enter(tw_gpu *gpu);
 void tw_gpu_leave(tw_gpu *gpu, void *caller);

@@ -22,9 +22,9 @@ template <int ROWS> struct product_tile {
         first_col = block % across * TILE_COLS;
     }
 
-    __device__ patch mine(uint32_t rows, uint32_t cols) const
+    __device__ patch<ROWS> mine(uint32_t cols, size_t elements) const
     {
-        return patch_at(first_row + warp_index() * ROWS, first_col + 4 * lane_index(), rows, cols);
+        return {first_row + warp_index() * ROWS, first_col + 4 * lane_index(), cols, elements};
     }
 
     /* Adds this thread's patch of p q^T to `sums`: one fused multiply-add per column of the

@@ -13,29 +13,26 @@ struct step_item {
     size_t elements;
 };
 
-struct step_row {
-    quad weights, slots[TW_MAX_SLOTS];
+/* A thread's patch of each array. */
+struct step_arrays {
+    quad grad[STEP_ROWS], weights[STEP_ROWS], slots[TW_MAX_SLOTS][STEP_ROWS];
 };
 
 using formula = void(const tw_step_scalars *s, float g, float *w, float *state);
 
-template <formula Step>
-TW_DEVICE void apply(const tw_step_op &op, const quad (&grad)[STEP_ROWS],
-                     step_row (&rows)[STEP_ROWS])
+template <formula Step> TW_DEVICE void apply(const tw_step_scalars scalars, step_arrays &arrays)
 {
-    const tw_step_scalars scalars = op.scalars;
     TW_UNROLL
-    for (int element = 0; element < 4 * STEP_ROWS; element++) {
-        step_row &row = rows[element / 4];
-        const int j = element % 4;
+    for (int e = 0; e < 4 * STEP_ROWS; e++) {
+        const int i = e / 4, j = e % 4;
         float state[TW_MAX_SLOTS];
         TW_UNROLL
         for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
-            state[slot] = row.slots[slot].at[j];
-        Step(&scalars, grad[element / 4].at[j] * op.grad_scale, &row.weights.at[j], state);
+            state[slot] = arrays.slots[slot][i].at[j];
+        Step(&scalars, arrays.grad[i].at[j], &arrays.weights[i].at[j], state);
         TW_UNROLL
         for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
-            row.slots[slot].at[j] = state[slot];
+            arrays.slots[slot][i].at[j] = state[slot];
     }
 }
 
@@ -45,44 +42,37 @@ static __global__ void __launch_bounds__(THREADS, 3) step_kernel(tw_work work)
     const step_item &item = find_item<step_item>(work, &block);
     const tw_step_op &op = item.op;
     const step_tile tile(block, op.cols);
-    const patch mine = tile.mine(op.rows, op.cols);
+    const auto mine = tile.mine(op.cols, item.elements);
     const uint32_t slots = op.scalars.slots;
 
     /* Everything is loaded first, so that it arrives while the product is being formed. */
-    int counts[STEP_ROWS];
-    quad grad[STEP_ROWS] = {};
-    step_row rows[STEP_ROWS] = {};
+    step_arrays arrays = {};
+    load(arrays.weights, op.weights, mine);
     TW_UNROLL
-    for (int i = 0; i < STEP_ROWS; i++) {
-        counts[i] = op.rank ? mine.count(i) : quad_count(mine.at(i), item.elements);
-        if (op.rank == 0)
-            grad[i] = load_quad(op.grad, mine.at(i), counts[i]);
-        rows[i].weights = load_quad(op.weights, mine.at(i), counts[i]);
-        TW_UNROLL
-        for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
-            if (slots >> slot & 1)
-                rows[i].slots[slot] = load_quad(op.slots[slot], mine.at(i), counts[i]);
-    }
-    tile.add(grad, item.p, item.q);
+    for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
+        if (slots >> slot & 1)
+            load(arrays.slots[slot], op.slots[slot], mine);
+    if (op.rank == 0)
+        load(arrays.grad, op.grad, mine);
+    else
+        tile.add(arrays.grad, item.p, item.q);
+    scale(arrays.grad, op.grad_scale);
 
 #define APPLY(name)                                                                                \
     case TW_FORMULA_##name:                                                                        \
-        apply<name##_step>(op, grad, rows);                                                        \
+        apply<name##_step>(op.scalars, arrays);                                                    \
         break;
     switch (op.scalars.formula) {
         TW_EACH_FORMULA(APPLY)
     }
 
+    store(op.weights, mine, arrays.weights);
     TW_UNROLL
-    for (int i = 0; i < STEP_ROWS; i++) {
-        store_quad(op.weights, mine.at(i), counts[i], rows[i].weights);
-        TW_UNROLL
-        for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
-            if (slots >> slot & 1)
-                store_quad(op.slots[slot], mine.at(i), counts[i], rows[i].slots[slot]);
-        if (op.rounded)
-            store_as(op.rounded, op.rounded_type, mine.at(i), counts[i], rows[i].weights);
-    }
+    for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
+        if (slots >> slot & 1)
+            store(op.slots[slot], mine, arrays.slots[slot]);
+    if (op.rounded)
+        store_as(op.rounded, op.rounded_type, mine, arrays.weights);
 }
 
 using step_batch = batch<step_item, step_kernel>;
@@ -119,6 +109,6 @@ void tw_gpu_step(tw_device *device, const tw_step_op *ops, size_t count)
         else
             steps.add(step_tile::count(op->rows, op->cols),
                       {*op, factor_of(op->p, op->rows, op->rank),
-                       factor_of(op->q, op->cols, op->rank), 0});
+                       factor_of(op->q, op->cols, op->rank), (size_t)op->rows * op->cols});
     }
 }

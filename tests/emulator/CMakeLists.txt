@@ -1,6 +1,5 @@
 # The CUDA plugin, built for the CPU against a stand-in runtime. It has the real plugin's name and
 # lies in the build's emulated/ folder, so only programs in that folder find it.
-enable_language(CXX)
 set(TW_EMULATED ${PROJECT_BINARY_DIR}/emulated CACHE INTERNAL "")
 
 add_library(tw_emulator SHARED devices.c memory.c streams.c threads.c)
@@ -8,6 +7,11 @@ target_include_directories(tw_emulator BEFORE PUBLIC include)
 target_compile_options(tw_emulator PRIVATE -fno-sanitize=all)
 target_link_libraries(tw_emulator PRIVATE Threads::Threads m)
 set_target_properties(tw_emulator PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${TW_EMULATED})
+
+add_library(tw_emulated_cublas SHARED cublas.c)
+target_link_libraries(tw_emulated_cublas PRIVATE tw_emulator)
+set_target_properties(tw_emulated_cublas PROPERTIES
+  OUTPUT_NAME cublas SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY ${TW_EMULATED})
 
 # Without the instruction, each fmaf() is a call, and kernels run three times slower.
 include(CheckCSourceRuns)
@@ -24,8 +28,10 @@ function(tw_add_emulated_plugin target name folder)
   set(flags -g1 -ffp-contract=off -fno-strict-aliasing -fno-math-errno -fno-exceptions -Wall -Wextra
       $<$<BOOL:${TW_HOST_HAS_FMA}>:-mfma> $<$<BOOL:${THINWIRE_WERROR}>:-Werror>)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
-  target_link_libraries(${target} PRIVATE tw_base tw_emulator)
+  target_link_libraries(${target} PRIVATE tw_base tw_emulator ${CMAKE_DL_LIBS})
 endfunction()
 
 tw_add_emulated_plugin(tw_emulated_cuda thinwire_cuda ${TW_EMULATED} ${TW_CUDA_SOURCES})
 add_subdirectory(nccl)
+tw_add_emulated_plugin(tw_emulated_worker_cuda thinwire-worker-cuda ${TW_EMULATED}
+  ${TW_WORKER_CUDA_SOURCES})

@@ -3,7 +3,7 @@
  * It is as unforgiving as CUDA's rules allow:
  * - Work waits in its stream until something queries or synchronises that stream.
  * - Device memory starts as NaN, and host code that touches it gets a segmentation fault.
- * - The host side of a copy must be pinned.
+ * - The host side of an asynchronous copy must be pinned.
  * - Blocks run one after another, and each warp runs alone as far as the next barrier.
  * A broken rule prints its reason and aborts. Any thread may call; one lock serialises them.
  *

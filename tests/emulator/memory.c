@@ -175,16 +175,34 @@ cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t 
     return tw_emulator_enqueue(stream, run_transfer, &work, sizeof work);
 }
 
+static cudaError_t enqueue_copy(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
+                                cudaStream_t stream)
+{
+    if (kind == cudaMemcpyDeviceToHost)
+        tw_emulator_totals.to_host_bytes += bytes;
+    else
+        require("a copy's target", to, bytes, false);
+    if (kind == cudaMemcpyHostToDevice)
+        tw_emulator_totals.to_device_bytes += bytes;
+    else
+        require("a copy's source", from, bytes, false);
+    transfer work = {.to = to, .from = from, .bytes = bytes};
+    return tw_emulator_enqueue(stream, run_transfer, &work, sizeof work);
+}
+
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream)
 {
     TW_EMULATOR_LOCKED;
-    require("a copy's target", to, bytes, kind == cudaMemcpyDeviceToHost);
-    require("a copy's source", from, bytes, kind == cudaMemcpyHostToDevice);
-    if (kind == cudaMemcpyHostToDevice)
-        tw_emulator_totals.to_device_bytes += bytes;
-    if (kind == cudaMemcpyDeviceToHost)
-        tw_emulator_totals.to_host_bytes += bytes;
-    transfer work = {.to = to, .from = from, .bytes = bytes};
-    return tw_emulator_enqueue(stream, run_transfer, &work, sizeof work);
+    if (kind != cudaMemcpyDeviceToDevice)
+        require("the host's side of a copy", kind == cudaMemcpyHostToDevice ? from : to, bytes,
+                true);
+    return enqueue_copy(to, from, bytes, kind, stream);
+}
+
+cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind)
+{
+    TW_EMULATOR_LOCKED;
+    cudaError_t result = enqueue_copy(to, from, bytes, kind, NULL);
+    return result == cudaSuccess ? cudaStreamSynchronize(NULL) : result;
 }

@@ -12,3 +12,5 @@ if(TARGET thinwire)
   target_link_libraries(thinwire-worker
     PRIVATE thinwire tw_models ${CMAKE_DL_LIBS})
 endif()
+
+add_subdirectory(cuda)

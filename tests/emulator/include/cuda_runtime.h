@@ -23,10 +23,6 @@ struct alignas(16) float4 {
     float x, y, z, w;
 };
 
-struct alignas(16) uint4 {
-    unsigned x, y, z, w;
-};
-
 struct alignas(8) uint2 {
     unsigned x, y;
 };
@@ -39,11 +35,6 @@ struct cudaLaunchConfig_t {
 inline unsigned __float_as_uint(float value)
 {
     return __builtin_bit_cast(unsigned, value);
-}
-
-inline float __uint_as_float(unsigned bits)
-{
-    return __builtin_bit_cast(float, bits);
 }
 
 /* Looking a pointer up is slow, so a block's first thread does it for all. */
