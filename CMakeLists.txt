@@ -4,12 +4,17 @@ project(thinwire VERSION 0.1.0 LANGUAGES C
 
 option(THINWIRE_TESTS "Build the tests and benchmarks" ON)
 option(THINWIRE_WERROR "Treat warnings as errors" OFF)
+option(THINWIRE_GPU_CHECK_ONLY "Build only gpu_check, which needs no library but CUDA" OFF)
 set(THINWIRE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
-include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
+if(THINWIRE_GPU_CHECK_ONLY)
+  include(cmake/GpuCheck.cmake)
+  return()
+endif()
+include(cmake/Dependencies.cmake)
 
 foreach(part base kernels proto replica net server worker cli)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)

@@ -4,6 +4,8 @@
 #   make test    the C tests, then the tests that launch the programs
 #   make lint    the formatters and linters
 #   make bench   the benchmarks
+#   make gpu-check    try this machine's GPUs; needs only nvcc, CMake and a C compiler
+#   make gpu-mutants  show that the tests notice each barrier or bounds check that a kernel loses
 
 BUILD ?= build
 VENV ?= .venv
@@ -13,7 +15,7 @@ JOBS ?= 2
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 export THINWIRE_BUILD = $(abspath $(BUILD))
 
-.PHONY: all demo test test-c test-python lint bench build-tests test-packages venv clean
+.PHONY: all demo test test-c test-python lint bench gpu-check gpu-mutants build-tests test-packages venv clean
 
 all:
 	@scripts/install-packages build
@@ -42,6 +44,16 @@ lint: build-tests venv
 
 bench: build-tests venv
 	$(VENV)/bin/python bench/run.py
+
+gpu-check:
+	@cmake -S . -B $(BUILD)-gpu --log-level=WARNING -DTHINWIRE_GPU_CHECK_ONLY=ON $(CMAKE_FLAGS)
+	@cmake --build $(BUILD)-gpu --parallel $(JOBS)
+	$(BUILD)-gpu/tests/gpu_check
+	@if command -v python3 >/dev/null; then \
+	    python3 tests/gpu/torch_peer.py $(BUILD)-gpu/tests/gpu_check; fi
+
+gpu-mutants: build-tests venv
+	$(VENV)/bin/python -m pytest -n $(JOBS) tests/gpu/all_mutants.py
 
 test-packages:
 	@scripts/install-packages build data test

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "kernels/cuda_loader.h"
+
 tw_status tw_device_open(const char *name, unsigned threads, tw_device **device, tw_error *err)
 {
     if (strcmp(name, "cpu") == 0) {
@@ -9,7 +11,7 @@ tw_status tw_device_open(const char *name, unsigned threads, tw_device **device,
         TW_TRY(tw_kernels_select(NULL, &kernels, err));
         return tw_device_open_cpu(kernels, threads, device, err);
     }
-    return tw_fail(err, TW_INVALID, "unknown device '%s'; expected cpu, cuda or cuda:N", name);
+    return tw_cuda_open(name, device, err);
 }
 
 void tw_device_close(tw_device *device)

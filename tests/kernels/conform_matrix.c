@@ -9,11 +9,12 @@ typedef struct {
 } shape;
 
 /* Around the edges of vectors and register tiles, then big enough to be cut into tasks: tall, wide,
- * and of high rank. The last two are only for passes that expand. */
+ * of high rank, and both. The last two are only for passes that expand. */
 static const shape shapes[] = {
-    {1, 1, 1},     {2, 3, 2},     {5, 17, 3},    {16, 64, 4},   {17, 65, 5},   {7, 100, 16},
-    {48, 256, 8},  {33, 31, 17},  {67, 130, 32}, {100, 9, 1},   {35, 200, 16}, {301, 523, 4},
-    {15001, 9, 2}, {5, 33003, 4}, {9, 700, 128}, {19, 83, 129}, {6, 401, 256},
+    {1, 1, 1},     {2, 3, 2},      {5, 17, 3},    {16, 64, 4},   {17, 65, 5},
+    {7, 100, 16},  {48, 256, 8},   {33, 31, 17},  {67, 130, 32}, {100, 9, 1},
+    {35, 200, 16}, {301, 523, 4},  {15001, 9, 2}, {5, 33003, 4}, {9, 700, 128},
+    {1030, 8, 17}, {34, 2052, 17}, {19, 83, 129}, {6, 401, 256},
 };
 enum { EXPAND_SHAPES = TW_COUNT(shapes), SHAPES = EXPAND_SHAPES - 2 };
 static const tw_dtype types[] = {TW_F32, TW_BF16, TW_F16};
