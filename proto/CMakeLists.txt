@@ -6,6 +6,7 @@ add_custom_command(
           ${CMAKE_CURRENT_SOURCE_DIR}/thinwire.proto
   DEPENDS thinwire.proto)
 
-add_library(tw_proto STATIC ${generated}/proto/thinwire.pb-c.c)
+add_library(tw_proto STATIC ${generated}/proto/thinwire.pb-c.c
+  blocks.c description.c message.c payload.c plan.c turn.c)
 target_include_directories(tw_proto SYSTEM PUBLIC ${generated})
 target_link_libraries(tw_proto PUBLIC tw_base PkgConfig::protobuf_c PkgConfig::xxhash)

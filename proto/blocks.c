@@ -1,0 +1,297 @@
+#include "proto/blocks.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/dtype.h"
+#include "base/memory.h"
+
+static const uint64_t MATRIX_BLOCK_ELEMENTS = 16 << 20;
+static const uint64_t PLAIN_BLOCK_BYTES = 512 << 10;
+/* A longer row would leave a block too few rows to be worth compressing. */
+static const uint64_t LONG_ROW_ELEMENTS = 64 << 10;
+
+typedef struct {
+    tw_description *description;
+    size_t block_capacity, span_capacity;
+} cutter;
+
+typedef struct {
+    uint64_t rows, cols;
+} matrix;
+
+/* ---- Cutting: the result does not depend on the number of shards ---- */
+
+static matrix as_matrix(const tw_pb_tensor *tensor, uint64_t count, uint32_t rank)
+{
+    matrix view = {1, count};
+    for (size_t dim = 0; dim + 1 < tensor->n_shape; dim++) {
+        if (view.rows > rank && view.cols <= LONG_ROW_ELEMENTS)
+            break;
+        view.rows *= tensor->shape[dim];
+        view.cols /= tensor->shape[dim];
+    }
+    return view;
+}
+
+static matrix as_square(uint64_t count)
+{
+    uint64_t side = (uint64_t)sqrt((double)count);
+    while (side * side < count)
+        side++;
+    return (matrix){side, side};
+}
+
+/* The number of row blocks, or 0 if compression would not halve their bytes. */
+static uint64_t count_row_blocks(const tw_description *description, matrix view)
+{
+    uint32_t rank = description->settings->rank;
+    if (rank == 0 || view.cols <= rank || view.cols > MATRIX_BLOCK_ELEMENTS)
+        return 0;
+    uint64_t blocks = tw_div_up(view.rows, MATRIX_BLOCK_ELEMENTS / view.cols);
+    uint64_t rows = view.rows / blocks;
+    uint64_t bytes = tw_wire_bytes(description->wire, rows, rank) +
+                     tw_wire_bytes(description->wire, view.cols, rank);
+    return rows > rank && 2 * bytes < sizeof(float) * rows * view.cols ? blocks : 0;
+}
+
+static tw_status reserve_blocks(cutter *cut, uint64_t more, tw_error *err)
+{
+    tw_description *description = cut->description;
+    if (description->block_count + more > TW_MAX_BLOCKS)
+        return tw_fail(err, TW_EXHAUSTED, "the model needs more than the limit of %d blocks",
+                       TW_MAX_BLOCKS);
+    if (!tw_list_reserve(&description->blocks, &cut->block_capacity,
+                         description->block_count + more, sizeof(tw_block)))
+        return tw_no_memory(err);
+    return TW_OK;
+}
+
+/* Appends a run of a tensor to the newest block, `block_offset` elements into it. */
+static tw_status add_span(cutter *cut, tw_span span, tw_error *err)
+{
+    tw_description *description = cut->description;
+    if (!tw_list_reserve(&description->spans, &cut->span_capacity, description->span_count + 1,
+                         sizeof span))
+        return tw_no_memory(err);
+    span.block = (uint32_t)description->block_count - 1;
+    tw_block *block = &description->blocks[span.block];
+    tw_extent *extent = &description->extents[span.tensor];
+    if (block->span_count++ == 0)
+        block->first_span = (uint32_t)description->span_count;
+    if (extent->span_count++ == 0)
+        extent->first_span = (uint32_t)description->span_count;
+    description->spans[description->span_count++] = span;
+    return TW_OK;
+}
+
+static tw_status cut_plain(cutter *cut, uint32_t index, tw_error *err)
+{
+    tw_description *description = cut->description;
+    const tw_pb_tensor *tensor = description->tensors[index];
+    bool is_buffer = tensor->flags & TW_TENSOR_BUFFER;
+    size_t item_bytes = is_buffer ? tw_dtype_bytes(tensor->dtype) : sizeof(float);
+    uint64_t total = description->extents[index].count, most = PLAIN_BLOCK_BYTES / item_bytes;
+
+    TW_TRY(reserve_blocks(cut, tw_div_up(total, most), err));
+    for (uint64_t offset = 0; offset < total; offset += most) {
+        uint32_t count = (uint32_t)tw_min(most, total - offset);
+        description->blocks[description->block_count++] = (tw_block){
+            .rows = 1,
+            .cols = count,
+            .group = tensor->group,
+            .weight_bytes = (uint32_t)(count * item_bytes),
+            .is_buffer = is_buffer,
+        };
+        TW_TRY(add_span(cut, (tw_span){.tensor = index, .tensor_offset = offset, .count = count},
+                        err));
+    }
+    return TW_OK;
+}
+
+/* Lays the tensors end to end over `view`, which is cut into `blocks` nearly equal row blocks. */
+static tw_status cut_matrix(cutter *cut, const uint32_t *tensors, size_t tensor_count, matrix view,
+                            uint64_t blocks, tw_error *err)
+{
+    tw_description *description = cut->description;
+    size_t next = 0;
+    uint64_t offset = 0;
+
+    TW_TRY(reserve_blocks(cut, blocks, err));
+    for (uint64_t i = 0; i < blocks; i++) {
+        uint64_t rows = view.rows / blocks + (i < view.rows % blocks);
+        uint32_t elements = (uint32_t)(rows * view.cols);
+        description->blocks[description->block_count++] = (tw_block){
+            .rows = (uint32_t)rows,
+            .cols = (uint32_t)view.cols,
+            .rank = description->settings->rank,
+            .group = description->tensors[tensors[0]]->group,
+            .weight_bytes = elements * (uint32_t)sizeof(float),
+            .is_batched = description->settings->batched,
+        };
+        for (uint32_t filled = 0; filled < elements && next < tensor_count;) {
+            uint64_t total = description->extents[tensors[next]].count;
+            tw_span span = {.tensor = tensors[next], .tensor_offset = offset};
+            span.block_offset = filled;
+            span.count = (uint32_t)tw_min(elements - filled, total - offset);
+            TW_TRY(add_span(cut, span, err));
+            filled += span.count;
+            offset = (offset + span.count) % total;
+            next += offset == 0;
+        }
+    }
+    return TW_OK;
+}
+
+static bool may_compress(const tw_description *description, uint32_t index)
+{
+    return description->tensors[index]->flags == 0 && description->extents[index].count > 0;
+}
+
+static tw_status cut_tensor(cutter *cut, uint32_t index, tw_error *err)
+{
+    const tw_description *description = cut->description;
+    if (may_compress(description, index) && !description->settings->batched) {
+        matrix view = as_matrix(description->tensors[index], description->extents[index].count,
+                                description->settings->rank);
+        uint64_t blocks = count_row_blocks(description, view);
+        if (blocks)
+            return cut_matrix(cut, &index, 1, view, blocks, err);
+    }
+    return cut_plain(cut, index, err);
+}
+
+static int compare_groups(const void *a, const void *b, void *context)
+{
+    const tw_description *description = context;
+    uint32_t i = *(const uint32_t *)a, j = *(const uint32_t *)b;
+    uint32_t group_i = description->tensors[i]->group, group_j = description->tensors[j]->group;
+    return group_i != group_j ? (group_i < group_j ? -1 : 1) : (i > j) - (i < j);
+}
+
+/* One padded square for each group among the tensors from `first` to `end`. */
+static tw_status cut_batches(cutter *cut, uint32_t first, uint32_t end, tw_error *err)
+{
+    tw_description *description = cut->description;
+    uint32_t *members = calloc(end - first, sizeof *members);
+    if (!members)
+        return tw_no_memory(err);
+    size_t count = 0;
+    for (uint32_t i = first; i < end; i++)
+        if (may_compress(description, i))
+            members[count++] = i;
+    qsort_r(members, count, sizeof *members, compare_groups, description);
+
+    tw_status status = TW_OK;
+    for (size_t start = 0, stop = 0; start < count && status == TW_OK; start = stop) {
+        uint32_t group = description->tensors[members[start]]->group;
+        uint64_t total = 0;
+        for (; stop < count && description->tensors[members[stop]]->group == group; stop++)
+            total += description->extents[members[stop]].count;
+        matrix view = as_square(total);
+        uint64_t blocks = count_row_blocks(description, view);
+        if (blocks)
+            status = cut_matrix(cut, members + start, stop - start, view, blocks, err);
+    }
+    free(members);
+    return status;
+}
+
+/* ---- Placement ---- */
+
+/* Per step: bytes on the wire, and bytes of weights to update. */
+typedef struct {
+    double wire, work;
+} load;
+
+static load load_of(const tw_description *description, const tw_block *block)
+{
+    size_t wire = block->rank ? tw_wire_bytes(description->wire, block->rows, block->rank) +
+                                    tw_wire_bytes(description->wire, block->cols, block->rank)
+                              : block->weight_bytes;
+    return (load){(double)wire, block->weight_bytes};
+}
+
+typedef struct {
+    double share;
+    uint32_t block;
+} ranked_block;
+
+static int compare_shares(const void *a, const void *b)
+{
+    const ranked_block *x = a, *y = b;
+    if (x->share != y->share)
+        return x->share > y->share ? -1 : 1;
+    return (x->block > y->block) - (x->block < y->block);
+}
+
+/* Largest first, each block goes to the shard that it burdens least in the two loads together. */
+static tw_status place_blocks(tw_description *description, size_t first, load *shards,
+                              tw_error *err)
+{
+    size_t count = description->block_count - first;
+    ranked_block *order = calloc(count + 1, sizeof *order);
+    if (!order)
+        return tw_no_memory(err);
+
+    load total = {1, 1};
+    for (uint32_t s = 0; s < description->shard_count; s++)
+        total = (load){total.wire + shards[s].wire, total.work + shards[s].work};
+    for (size_t i = 0; i < count; i++) {
+        load own = load_of(description, &description->blocks[first + i]);
+        total = (load){total.wire + own.wire, total.work + own.work};
+    }
+    for (size_t i = 0; i < count; i++) {
+        load own = load_of(description, &description->blocks[first + i]);
+        order[i] = (ranked_block){own.wire / total.wire + own.work / total.work, first + i};
+    }
+    qsort(order, count, sizeof *order, compare_shares);
+
+    for (size_t i = 0; i < count; i++) {
+        tw_block *block = &description->blocks[order[i].block];
+        load own = load_of(description, block);
+        double least = INFINITY;
+        for (uint32_t s = 0; s < description->shard_count; s++) {
+            /* What the block adds to the sum of the squares of all shards' shares. */
+            double cost = shards[s].wire / total.wire * (own.wire / total.wire) +
+                          shards[s].work / total.work * (own.work / total.work);
+            if (cost < least) {
+                least = cost;
+                block->shard = s;
+            }
+        }
+        shards[block->shard].wire += own.wire;
+        shards[block->shard].work += own.work;
+    }
+    free(order);
+    return TW_OK;
+}
+
+tw_status tw_blocks_cut(tw_description *description, tw_error *err)
+{
+    uint32_t count = (uint32_t)description->tensor_count;
+    description->extents = calloc(count + 1, sizeof *description->extents);
+    if (!description->extents)
+        return tw_no_memory(err);
+    for (uint32_t i = 0; i < count; i++) {
+        description->extents[i].count = 1;
+        for (size_t dim = 0; dim < description->tensors[i]->n_shape; dim++)
+            description->extents[i].count *= description->tensors[i]->shape[dim];
+    }
+
+    /* The tensors of each turn are cut and placed without regard to later ones. */
+    cutter cut = {.description = description};
+    load shards[TW_MAX_SHARD_COUNT] = {0};
+    for (uint32_t first = 0, end = 0; first < count; first = end) {
+        while (end < count && description->tensors[end]->turn == description->tensors[first]->turn)
+            end++;
+        size_t first_block = description->block_count;
+        if (description->settings->batched)
+            TW_TRY(cut_batches(&cut, first, end, err));
+        for (uint32_t i = first; i < end; i++)
+            if (description->extents[i].span_count == 0)
+                TW_TRY(cut_tensor(&cut, i, err));
+        TW_TRY(place_blocks(description, first_block, shards, err));
+    }
+    return TW_OK;
+}

@@ -1,0 +1,131 @@
+#include "proto/payload.h"
+
+enum { ALL_SLOTS = 0x7 };
+
+size_t tw_payload_bytes(const tw_description *description, const tw_block *block, tw_form form)
+{
+    size_t left = tw_wire_bytes(description->wire, block->rows, block->rank);
+    size_t right = tw_wire_bytes(description->wire, block->cols, block->rank);
+    switch (form) {
+    case TW_FORM(LEFT):
+        return left;
+    case TW_FORM(RIGHT):
+        return right;
+    case TW_FORM(BOTH):
+        return left + right;
+    default:
+        return tw_round_up(block->weight_bytes, 4);
+    }
+}
+
+size_t tw_basis_bytes(const tw_description *description, const tw_block *block)
+{
+    return tw_payload_bytes(description, block,
+                            description->settings->one_round ? TW_FORM(BOTH) : TW_FORM(RIGHT));
+}
+
+size_t tw_image_bytes(const tw_description *description, const tw_block *block,
+                      const tw_pb_image *image)
+{
+    size_t arrays = (image->has_weights ? 1 : 0) + (size_t)__builtin_popcount(image->live);
+    return arrays * tw_round_up(block->weight_bytes, 4) +
+           (image->has_basis ? tw_basis_bytes(description, block) : 0);
+}
+
+tw_status tw_blocks_check(const tw_description *description, uint32_t shard, const uint32_t *blocks,
+                          size_t count, tw_error *err)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (blocks[i] >= description->block_count || description->blocks[blocks[i]].shard != shard)
+            return tw_fail(err, TW_INVALID, "shard %u has no block %u", shard, blocks[i]);
+        if (i > 0 && blocks[i] <= blocks[i - 1])
+            return tw_fail(err, TW_INVALID, "block %u is out of order", blocks[i]);
+    }
+    return TW_OK;
+}
+
+static tw_status measure_images(const tw_description *description, const uint32_t *blocks,
+                                size_t count, tw_pb_image *const *images, size_t image_count,
+                                size_t *bytes, tw_error *err)
+{
+    if (image_count != count)
+        return tw_fail(err, TW_INVALID, "%zu images for %zu blocks", image_count, count);
+    for (size_t i = 0; i < count; i++) {
+        const tw_block *block = &description->blocks[blocks[i]];
+        const tw_pb_image *image = images[i];
+        bool has_slots = image->has_state && !block->is_buffer && description->has_optimizer;
+        if ((uint32_t)image->fill > TW_FILL(SET) || image->live & ~(has_slots ? ALL_SLOTS : 0U) ||
+            (image->has_weights && !tw_block_has_weights(description, block)))
+            return tw_fail(err, TW_INVALID, "the image does not suit block %u", blocks[i]);
+        *bytes += tw_image_bytes(description, block, image);
+    }
+    return TW_OK;
+}
+
+static bool suits(const tw_description *description, const tw_block *block, tw_form form)
+{
+    switch (form) {
+    case TW_FORM(DENSE):
+        return !block->is_buffer;
+    case TW_FORM(BUFFERS):
+        return block->is_buffer;
+    case TW_FORM(LEFT):
+    case TW_FORM(RIGHT):
+        return block->rank > 0 && !description->settings->one_round;
+    case TW_FORM(BOTH):
+        return block->rank > 0 && description->settings->one_round;
+    default:
+        return false;
+    }
+}
+
+static tw_status measure_part(const tw_description *description, const tw_pb_part *part,
+                              size_t *bytes, tw_error *err)
+{
+    if ((uint32_t)part->form > TW_FORM(IMAGES))
+        return tw_fail(err, TW_INVALID, "unknown form %d", part->form);
+    if (part->form == TW_FORM(IMAGES))
+        return measure_images(description, part->blocks, part->n_blocks, part->images,
+                              part->n_images, bytes, err);
+    if ((part->n_only_error && part->n_only_error != part->n_blocks) ||
+        (part->n_squares && part->n_squares != part->n_blocks))
+        return tw_fail(err, TW_INVALID, "its lists differ in length");
+    for (size_t i = 0; i < part->n_blocks; i++) {
+        const tw_block *block = &description->blocks[part->blocks[i]];
+        if (!suits(description, block, part->form))
+            return tw_fail(err, TW_INVALID, "its form does not suit block %u", part->blocks[i]);
+        *bytes += tw_payload_bytes(description, block, part->form);
+    }
+    return TW_OK;
+}
+
+static tw_status check(const tw_description *description, uint32_t shard, const tw_message *message,
+                       bool thin, tw_error *err)
+{
+    size_t want = 0, got = tw_buffer_size(message->packet.payload);
+    if (!description)
+        return tw_fail(err, TW_INVALID, "the job has no blocks yet");
+    if (message->head->kind_case == TW_KIND(COPY)) {
+        const tw_pb_copy *copy = message->head->copy;
+        TW_TRY(tw_blocks_check(description, shard, copy->blocks, copy->n_blocks, err));
+        TW_TRY(measure_images(description, copy->blocks, copy->n_blocks, copy->images,
+                              copy->n_images, &want, err));
+    } else {
+        const tw_pb_part *part = message->head->push; /* or `reply`, which has the same type */
+        TW_TRY(tw_blocks_check(description, shard, part->blocks, part->n_blocks, err));
+        TW_TRY(measure_part(description, part, &want, err));
+        if (thin && part->form == TW_FORM(DENSE))
+            want = 0;
+    }
+    if (got != want)
+        return tw_fail(err, TW_INVALID, "got %zu bytes of payload, expected %zu", got, want);
+    return TW_OK;
+}
+
+tw_status tw_payload_check(const tw_description *description, uint32_t shard,
+                           const tw_message *message, bool thin, tw_error *err)
+{
+    if (check(description, shard, message, thin, err) != TW_OK)
+        return tw_wrap(err, TW_INVALID, "malformed %s", tw_message_name(message));
+    return TW_OK;
+}

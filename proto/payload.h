@@ -1,0 +1,21 @@
+/* proto/payload.h: the sizes of payloads, and the checks that make them safe to walk. */
+#pragma once
+#include "proto/description.h"
+
+/* What one block takes in a payload of any form but IMAGES. */
+size_t tw_payload_bytes(const tw_description *description, const tw_block *block, tw_form form);
+
+/* Of the last RIGHT or BOTH reply; 0 for a block that is never compressed. */
+size_t tw_basis_bytes(const tw_description *description, const tw_block *block);
+
+size_t tw_image_bytes(const tw_description *description, const tw_block *block,
+                      const tw_pb_image *image);
+
+/* Checks that the ids ascend and that each is a block of `shard`. */
+tw_status tw_blocks_check(const tw_description *description, uint32_t shard, const uint32_t *blocks,
+                          size_t count, tw_error *err);
+
+/* Checks a push, a reply or a copy: its blocks, its lists and the size of its payload. A `thin`
+ * worker's DENSE replies have no payload. */
+tw_status tw_payload_check(const tw_description *description, uint32_t shard,
+                           const tw_message *message, bool thin, tw_error *err);

@@ -1,0 +1,38 @@
+/* replica/basis.h: the warm start.
+ *
+ * A compressed block keeps its last reply as its `basis`. From that and the step's number, every
+ * replica derives the same `start`: Q, which is the basis made orthonormal and dithered, and in a
+ * one-round job P as well. The dither lets a direction that was absent for long be found again.
+ *
+ * A two-round update is p q^T. A one-round update, for the means Y = M Q and Z = M^T P, is
+ *     P Z^T + (Y - P P^T Y) Q^T,
+ * so its scratch factors have twice the rank: p = [P | Y], q = [Z | Q]. */
+#pragma once
+#include "replica/replica.h"
+
+static inline uint32_t tw_update_rank(const tw_description *description, const tw_block *block)
+{
+    return description->settings->one_round ? 2 * block->rank : block->rank;
+}
+
+/* The scratch factors in the roles that they play. With two rounds, y is p and z is q. */
+typedef struct {
+    float *p, *q; /* what the matrix is multiplied by */
+    float *y, *z; /* the products: y = M q, z = M^T p */
+} tw_factor_roles;
+
+tw_factor_roles tw_basis_roles(const tw_replica *replica, size_t block);
+
+/* Derives the `start` of each block that is held, for the replica's step, unless it has it.
+ * Touches host memory only. */
+tw_status tw_basis_prepare(tw_replica *replica, tw_error *err);
+
+/* Views of a prepared `start`; P is for one-round jobs. */
+tw_factor tw_basis_q(const tw_replica *replica, size_t block);
+tw_factor tw_basis_p(const tw_replica *replica, size_t block);
+
+/* Queues the copy of a prepared `start` into the scratch factors. */
+void tw_basis_stage(tw_replica *replica, size_t block);
+
+/* One round only: takes P P^T Y out of Y in the scratch of each block that has update.left. */
+tw_status tw_basis_deflate(tw_replica *replica, tw_error *err);

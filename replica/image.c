@@ -1,0 +1,182 @@
+#include "replica/image.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/payload.h"
+#include "replica/tensors.h"
+
+static tw_pb_image describe(const tw_replica *replica, size_t block, const tw_pb_fetch *what,
+                            bool for_upload)
+{
+    const tw_block_state *state = &replica->blocks[block];
+    tw_pb_image image = TW_INIT(IMAGE);
+    image.fill = for_upload ? TW_FILL(SET) : state->fill;
+    image.has_weights =
+        what->weights && state->weights && image.fill != TW_FILL(EMPTY) &&
+        tw_block_has_weights(replica->description, &replica->description->blocks[block]);
+    image.has_basis = what->basis && state->basis;
+    image.has_state = what->state && state->has_state;
+    if (image.has_state) {
+        image.steps = state->steps;
+        image.live = state->live;
+    }
+    return image;
+}
+
+static void write_image(tw_replica *replica, size_t block, const tw_pb_image *image, uint8_t *bytes)
+{
+    const tw_block *shape = &replica->description->blocks[block];
+    const tw_block_state *state = &replica->blocks[block];
+    size_t array_bytes = tw_round_up(shape->weight_bytes, 4);
+
+    if (image->has_weights) {
+        if (shape->is_buffer)
+            memcpy(bytes, state->weights, array_bytes);
+        else
+            tw_batch_to_host(&replica->batch, bytes, state->weights, array_bytes);
+        bytes += array_bytes;
+    }
+    for (unsigned i = 0; i < TW_MAX_SLOTS; i++) {
+        if (image->live >> i & 1) {
+            tw_batch_to_host(&replica->batch, bytes, state->slots[i], array_bytes);
+            bytes += array_bytes;
+        }
+    }
+    if (image->has_basis)
+        memcpy(bytes, state->basis, tw_basis_bytes(replica->description, shape));
+}
+
+tw_status tw_images_take(tw_images *images, tw_replica *replica, const tw_pb_fetch *what,
+                         bool for_upload, tw_error *err)
+{
+    const tw_description *description = replica->description;
+    images->images = calloc(what->n_blocks + 1, sizeof(tw_pb_image));
+    images->list = calloc(what->n_blocks + 1, sizeof(tw_pb_image *));
+    if (!images->images || !images->list)
+        return tw_no_memory(err);
+
+    size_t total = 0;
+    for (size_t i = 0; i < what->n_blocks; i++) {
+        images->images[i] = describe(replica, what->blocks[i], what, for_upload);
+        images->list[i] = &images->images[i];
+        total += tw_image_bytes(description, &description->blocks[what->blocks[i]], images->list[i]);
+    }
+    images->payload = tw_buffer_create(total);
+    if (!images->payload)
+        return tw_no_memory(err);
+
+    uint8_t *bytes = images->payload->data;
+    for (size_t i = 0; i < what->n_blocks; i++) {
+        write_image(replica, what->blocks[i], images->list[i], bytes);
+        bytes += tw_image_bytes(description, &description->blocks[what->blocks[i]], images->list[i]);
+    }
+    return tw_batch_sync(&replica->batch, err);
+}
+
+void tw_images_free(tw_images *images)
+{
+    tw_buffer_release(images->payload);
+    free(images->list);
+    free(images->images);
+    *images = (tw_images){0};
+}
+
+tw_status tw_replica_copy(tw_replica *replica, const tw_pb_fetch *fetch, tw_message *copy,
+                          tw_error *err)
+{
+    tw_images images = {0};
+    tw_status status = tw_images_take(&images, replica, fetch, false, err);
+    if (status == TW_OK) {
+        tw_pb_copy body = TW_INIT(COPY);
+        body.turn = replica->turn;
+        body.n_blocks = body.n_images = fetch->n_blocks;
+        body.blocks = fetch->blocks;
+        body.images = images.list;
+        status = tw_message_create(TW_KIND(COPY), &body, images.payload, copy, err);
+    }
+    tw_images_free(&images);
+    return status;
+}
+
+static tw_status load_state(tw_replica *replica, size_t block, const tw_pb_image *image,
+                            const uint8_t *bytes, tw_error *err)
+{
+    tw_block_state *state = &replica->blocks[block];
+    size_t array_bytes = replica->description->blocks[block].weight_bytes;
+
+    tw_replica_drop_slots(replica, block, image->live);
+    TW_TRY(tw_replica_need_slots(replica, block, image->live, err));
+    for (unsigned i = 0; i < TW_MAX_SLOTS; i++) {
+        if (image->live >> i & 1) {
+            tw_batch_to_device(&replica->batch, state->slots[i], bytes, array_bytes);
+            bytes += array_bytes;
+        }
+    }
+    state->has_state = true;
+    state->steps = image->steps;
+    state->live = image->live;
+    return TW_OK;
+}
+
+tw_status tw_image_load(tw_replica *replica, size_t block, const tw_pb_image *image,
+                        const uint8_t *bytes, bool with_state, tw_error *err)
+{
+    const tw_block *shape = &replica->description->blocks[block];
+    tw_block_state *state = &replica->blocks[block];
+    size_t array_bytes = tw_round_up(shape->weight_bytes, 4);
+    const uint8_t *end = bytes + tw_image_bytes(replica->description, shape, image);
+
+    state->fill = image->fill;
+    if (image->has_basis && state->basis) {
+        size_t basis_bytes = tw_basis_bytes(replica->description, shape);
+        memcpy(state->basis, end - basis_bytes, basis_bytes);
+        state->start_for = 0;
+    }
+    if (image->has_state && with_state)
+        TW_TRY(load_state(replica, block, image, bytes + (image->has_weights ? array_bytes : 0),
+                          err));
+    if (!image->has_weights)
+        return TW_OK;
+
+    TW_TRY(tw_replica_need_weights(replica, block, err));
+    if (shape->is_buffer)
+        memcpy(state->weights, bytes, shape->weight_bytes);
+    else
+        tw_batch_to_device(&replica->batch, state->weights, bytes, array_bytes);
+    if (!state->borrowed) {
+        tw_batch_fence(&replica->batch);
+        tw_replica_publish(replica, block, replica->tensors);
+    }
+    return TW_OK;
+}
+
+static tw_status load_images(tw_replica *replica, const tw_message *copy, tw_error *err)
+{
+    const tw_description *description = replica->description;
+    const tw_pb_copy *head = copy->head->copy;
+    const uint8_t *payload = tw_message_payload(copy);
+
+    for (size_t i = 0, offset = 0; i < head->n_blocks; i++) {
+        uint32_t id = head->blocks[i];
+        size_t bytes = tw_image_bytes(description, &description->blocks[id], head->images[i]);
+        TW_TRY(tw_image_load(replica, id, head->images[i], payload + offset, true, err));
+        offset += bytes;
+        if (replica->blocks[id].first_turn == TW_NOT_HELD)
+            replica->blocks[id].first_turn = head->turn;
+    }
+    return TW_OK;
+}
+
+tw_status tw_replica_load(tw_replica *replica, uint32_t shard, const tw_message *copy,
+                          tw_error *err)
+{
+    TW_TRY(tw_payload_check(replica->description, shard, copy, false, err));
+    if (copy->head->copy->turn < replica->turn)
+        return tw_fail(err, TW_INVALID, "got a copy of turn %" PRIu64 " in turn %" PRIu64,
+                       copy->head->copy->turn, replica->turn);
+    tw_status status = load_images(replica, copy, err);
+    tw_status synced = tw_batch_sync(&replica->batch, status == TW_OK ? err : NULL);
+    return status != TW_OK ? status : synced;
+}

@@ -1,0 +1,104 @@
+#include "replica/probe.h"
+
+#include <stdlib.h>
+#include <xxhash.h>
+
+#include "base/dtype.h"
+#include "base/memory.h"
+#include "replica/tensors.h"
+
+enum { MIN_SLICE = 64, SLICES_PER_SPAN = 1024, PIECE_ELEMENTS = 64 << 10 };
+static const size_t STAGING_BYTES = TW_MIB;
+
+typedef struct {
+    size_t span, offset, bytes;
+} piece;
+
+typedef struct {
+    tw_probe *probe;
+    tw_replica *replica;
+    size_t piece_count, staged_bytes;
+} reader;
+
+static void hash_into(uint32_t *hash, const void *bytes, size_t size)
+{
+    *hash = (uint32_t)XXH3_64bits_withSeed(bytes, size, *hash);
+}
+
+static tw_status hash_staged(reader *self, tw_error *err)
+{
+    if (self->piece_count > 0)
+        TW_TRY(tw_batch_sync(&self->replica->batch, err));
+    for (size_t i = 0; i < self->piece_count; i++) {
+        const piece *next = (const piece *)self->probe->pieces + i;
+        hash_into(&self->probe->hashes[next->span], self->probe->staging->data + next->offset,
+                  next->bytes);
+    }
+    self->piece_count = self->staged_bytes = 0;
+    return TW_OK;
+}
+
+static tw_status read_piece(reader *self, size_t index, size_t offset, size_t count, tw_error *err)
+{
+    tw_probe *probe = self->probe;
+    tw_replica *replica = self->replica;
+    const tw_span *span = &replica->description->spans[index];
+    tw_dtype type = (tw_dtype)replica->description->tensors[span->tensor]->dtype;
+    size_t item_bytes = tw_dtype_bytes(type), bytes = count * item_bytes;
+
+    tw_copy_op op = tw_span_read_op(replica, span, offset, count, NULL);
+    const char *own = tw_span_within(replica->description, span, replica->tensors[span->tensor]);
+    if (own)
+        op = tw_convert_op(NULL, type, own + offset * item_bytes, type, count);
+    if (replica->config.device->is_host && op.from_type == TW_U8) {
+        hash_into(&probe->hashes[index], op.from, bytes);
+        return TW_OK;
+    }
+
+    if (self->staged_bytes + bytes > STAGING_BYTES)
+        TW_TRY(hash_staged(self, err));
+    if (!probe->staging)
+        probe->staging = tw_buffer_create(STAGING_BYTES);
+    if (!probe->staging || !tw_list_reserve(&probe->pieces, &probe->piece_capacity,
+                                            self->piece_count + 1, sizeof(piece)))
+        return tw_no_memory(err);
+    op.to = probe->staging->data + self->staged_bytes;
+    op.to_host = true;
+    tw_batch_copy(&replica->batch, op);
+    ((piece *)probe->pieces)[self->piece_count++] = (piece){index, self->staged_bytes, bytes};
+    self->staged_bytes += tw_round_up(bytes, 16);
+    return TW_OK;
+}
+
+tw_status tw_probe_take(tw_probe *probe, tw_replica *replica, tw_error *err)
+{
+    const tw_description *description = replica->description;
+    reader self = {.probe = probe, .replica = replica};
+    if (!tw_list_reserve(&probe->hashes, &probe->capacity, description->span_count,
+                         sizeof(uint32_t)))
+        return tw_no_memory(err);
+
+    for (size_t index = 0; index < description->span_count; index++) {
+        const tw_span *span = &description->spans[index];
+        probe->hashes[index] = 0;
+        if (!tw_probe_covers(description, index, description->blocks[span->block].shard) ||
+            !tw_replica_holds(replica, span->block) || !replica->blocks[span->block].weights)
+            continue;
+        size_t slice = description->settings->dense_reply
+                           ? span->count
+                           : tw_max(MIN_SLICE, span->count / SLICES_PER_SPAN);
+        size_t first = replica->turn % tw_div_up(span->count, slice) * slice;
+        size_t end = tw_min(first + slice, span->count);
+        for (size_t offset = first; offset < end; offset += PIECE_ELEMENTS)
+            TW_TRY(read_piece(&self, index, offset, tw_min(PIECE_ELEMENTS, end - offset), err));
+    }
+    return hash_staged(&self, err);
+}
+
+void tw_probe_free(tw_probe *probe)
+{
+    tw_buffer_release(probe->staging);
+    free(probe->pieces);
+    free(probe->hashes);
+    *probe = (tw_probe){0};
+}

@@ -1,0 +1,26 @@
+/* replica/probe.h: a cheap check that a worker's parameters are still the job's.
+ *
+ * Each turn hashes another slice of every span, a thousandth of it, as the caller sees it. A job
+ * with dense replies hashes all of it, since a reply would overwrite an edit before its turn. */
+#pragma once
+#include "replica/replica.h"
+
+/* Zero is empty. */
+typedef struct {
+    uint32_t *hashes; /* one per span of the description; 0 for those not probed */
+    size_t capacity;
+    void *pieces; /* slices waiting in `staging` */
+    size_t piece_capacity;
+    tw_buffer *staging;
+} tw_probe;
+
+/* Hashes the spans that the replica holds, for its current turn. */
+tw_status tw_probe_take(tw_probe *probe, tw_replica *replica, tw_error *err);
+void tw_probe_free(tw_probe *probe);
+
+/* Whether a span is in the probe that a Begin brings to `shard`. */
+static inline bool tw_probe_covers(const tw_description *description, size_t span, uint32_t shard)
+{
+    const tw_block *block = &description->blocks[description->spans[span].block];
+    return description->has_optimizer && !block->is_buffer && block->shard == shard;
+}
