@@ -10,7 +10,14 @@ typedef double wide __attribute__((vector_size(32)));
 enum { WIDE_LANES = 4 };
 
 /* Register tiles, for 16 registers. */
-enum { PROJECT_ROWS = 3, BACK_ROWS = 4, BACK_VECTORS = 2, PRODUCT_ROWS = 4, PRODUCT_VECTORS = 2 };
+enum {
+    PROJECT_ROWS = 4,
+    PROJECT_VECTORS = 3,
+    BACK_ROWS = 4,
+    BACK_VECTORS = 3,
+    PRODUCT_ROWS = 4,
+    PRODUCT_VECTORS = 3
+};
 
 TW_INLINE __m256i first_lanes(size_t lanes)
 {

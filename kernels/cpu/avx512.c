@@ -10,7 +10,14 @@ typedef double wide __attribute__((vector_size(64)));
 enum { WIDE_LANES = 8 };
 
 /* Register tiles, for 32 registers. */
-enum { PROJECT_ROWS = 4, BACK_ROWS = 8, BACK_VECTORS = 2, PRODUCT_ROWS = 4, PRODUCT_VECTORS = 4 };
+enum {
+    PROJECT_ROWS = 6,
+    PROJECT_VECTORS = 2,
+    BACK_ROWS = 8,
+    BACK_VECTORS = 3,
+    PRODUCT_ROWS = 8,
+    PRODUCT_VECTORS = 2
+};
 
 TW_INLINE tw_real tw_splat(float value)
 {

@@ -1,129 +1,127 @@
 /* kernels/cpu/compress.h: the two compressing passes in SIMD, p = error q and q = error^T p.
  *
- * Each takes a group of rows at a time, and prefetches a later group at an even pace while it
- * computes: the memory works through the arithmetic, not before it. A short last group repeats its
- * last row, so that there is one code path. The set gives the sizes of the register tiles, and
- * sum_four(), which adds up the lanes of each of four vectors. */
+ * Both hold a patch of the error in registers while every column of the factors passes by, so they
+ * load each element once at any rank. A short last group repeats its last row, so that there is one
+ * code path. The set gives the sizes of the patches, and sum_four(), which adds up the lanes of
+ * each of four vectors. */
 #pragma once
 #include "kernels/cpu/flat.h"
-#include "kernels/cpu/groups.h"
+#include "kernels/cpu/walk.h"
 
 /* ---- p = error q ---- */
 
-enum { PROJECT_RANKS = 4 };
-
-/* One sweep along a group of rows, for PROJECT_RANKS columns of q. Everything starts at the tile's
- * first column. */
 typedef struct {
     size_t rows[PROJECT_ROWS]; /* where each starts in `error` and `grad` */
     float *error;
-    const float *grad;
+    const float *grad; /* NULL if there is nothing more to add */
     float grad_scale;
-    const float *q[PROJECT_RANKS];
-    size_t fetch, fetch_end, fetch_step; /* the rows to prefetch, by where they start */
-} sweep;
+    const float *q;
+    size_t q_stride, rank;
+    const float *fetched; /* what to prefetch besides the error */
+} project_group;
 
-TW_INLINE void project_vector(const sweep *s, tw_real sums[PROJECT_ROWS][PROJECT_RANKS], size_t j,
-                              size_t lanes, bool add)
+/* For each column of p, the group's dot products, not yet added across the lanes. */
+typedef tw_real lane_sums[PROJECT_ROWS];
+
+TW_INLINE void project_patch(const project_group *g, lane_sums *sums, size_t col, size_t vectors,
+                             size_t lanes, size_t fetch, pacing pace)
 {
-    tw_real error[PROJECT_ROWS];
+    const char *fetch_error = prefetch_bytes(g->error + fetch, pace.early_bytes);
+    const char *fetch_grad = prefetch_bytes(g->fetched + fetch, pace.early_bytes);
+    tw_real error[PROJECT_ROWS][PROJECT_VECTORS];
     UNROLLED
-    for (int r = 0; r < PROJECT_ROWS; r++) {
-        error[r] = load_some(s->error + s->rows[r] + j, lanes);
-        if (add)
-            error[r] = tw_fma(load_some(s->grad + s->rows[r] + j, lanes), tw_splat(s->grad_scale),
-                              error[r]);
+    for (size_t n = 0; n < PROJECT_ROWS * vectors; n++) {
+        size_t at = g->rows[n / vectors] + col + n % vectors * TW_LANES;
+        error[n / vectors][n % vectors] = load_some(g->error + at, lanes);
     }
     /* After all the loads, so that a repeated row gets its gradient once. */
-    UNROLLED
-    for (int r = 0; r < PROJECT_ROWS; r++)
-        if (add)
-            store_some(s->error + s->rows[r] + j, error[r], lanes);
-    UNROLLED
-    for (int k = 0; k < PROJECT_RANKS; k++) {
-        tw_real q = in_register(load(s->q[k] + j));
+    if (g->grad) {
         UNROLLED
-        for (int r = 0; r < PROJECT_ROWS; r++)
-            sums[r][k] = tw_fma(error[r], q, sums[r][k]);
+        for (size_t n = 0; n < PROJECT_ROWS * vectors; n++) {
+            size_t at = g->rows[n / vectors] + col + n % vectors * TW_LANES;
+            tw_real *sum = &error[n / vectors][n % vectors];
+            *sum = tw_fma(load_some(g->grad + at, lanes), tw_splat(g->grad_scale), *sum);
+            store_some(g->error + at, *sum, lanes);
+        }
+    }
+    const float *q = g->q + col;
+    for (size_t k = 0; k < g->rank; k++, q += g->q_stride) {
+        prefetch(fetch_error + k * pace.step_bytes);
+        prefetch(fetch_grad + k * pace.step_bytes);
+        lane_sums row_sums;
+        UNROLLED
+        for (size_t r = 0; r < PROJECT_ROWS; r++)
+            row_sums[r] = sums[k][r];
+        UNROLLED
+        for (size_t v = 0; v < vectors; v++) {
+            tw_real column = in_register(load(q + v * TW_LANES));
+            UNROLLED
+            for (size_t r = 0; r < PROJECT_ROWS; r++)
+                row_sums[r] = tw_fma(error[r][v], column, row_sums[r]);
+        }
+        UNROLLED
+        for (size_t r = 0; r < PROJECT_ROWS; r++)
+            sums[k][r] = row_sums[r];
     }
 }
 
-TW_INLINE void project_sweep(const sweep *restrict s, size_t cols, bool add,
-                             float dots[PROJECT_ROWS][PROJECT_RANKS])
+/* Moves the sums to `rows` elements of a column of p, and leaves zeros for the next group. */
+TW_INLINE void collect_sums(float *p, lane_sums sums, size_t rows, bool add)
 {
-    tw_real sums[PROJECT_ROWS][PROJECT_RANKS];
+    enum { LAST = PROJECT_ROWS - 1 };
+    float dots[(PROJECT_ROWS + 3) / 4 * 4];
     UNROLLED
-    for (int n = 0; n < PROJECT_ROWS * PROJECT_RANKS; n++)
-        sums[n / PROJECT_RANKS][n % PROJECT_RANKS] = tw_splat(0);
-    size_t j = 0;
-    for (; j + LINE_FLOATS <= cols; j += LINE_FLOATS) {
-        size_t fetch = s->fetch;
-        do {
-            prefetch(s->error + fetch + j);
-            prefetch(s->grad + fetch + j);
-            fetch += s->fetch_step;
-        } while (add && fetch < s->fetch_end);
-        UNROLLED
-        for (size_t lane = 0; lane < LINE_FLOATS; lane += TW_LANES)
-            project_vector(s, sums, j + lane, TW_LANES, add);
+    for (size_t r = 0; r < PROJECT_ROWS; r += 4)
+        sum_four(dots + r, sums[r], sums[tw_min(r + 1, LAST)], sums[tw_min(r + 2, LAST)],
+                 sums[tw_min(r + 3, LAST)]);
+    UNROLLED
+    for (size_t r = 0; r < PROJECT_ROWS; r++) {
+        sums[r] = tw_splat(0);
+        if (r < rows)
+            p[r] = add ? p[r] + dots[r] : dots[r];
     }
-    for (; j < cols; j += TW_LANES)
-        project_vector(s, sums, j, tw_min(cols - j, TW_LANES), add);
-    UNROLLED
-    for (int r = 0; r < PROJECT_ROWS; r++)
-        sum_four(dots[r], sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
-}
-
-static __attribute__((noinline)) void sweep_adding(const sweep *restrict s, size_t cols,
-                                                   float dots[PROJECT_ROWS][PROJECT_RANKS])
-{
-    project_sweep(s, cols, true, dots);
-}
-
-static __attribute__((noinline)) void sweep_reading(const sweep *restrict s, size_t cols,
-                                                    float dots[PROJECT_ROWS][PROJECT_RANKS])
-{
-    project_sweep(s, cols, false, dots);
 }
 
 static void project(const tw_matrix_op *op, tw_tile tile)
 {
-    /* The usual gradient is added during the first sweep; any other, before it. */
-    bool plain = op->grad && op->grad_type == TW_F32;
-    bool fused = plain && !op->discard_error;
-    size_t p_stride = tw_factor_stride(op->rows);
-    size_t q_stride = tw_factor_stride(op->cols);
-    size_t sweeps = tw_div_up(op->rank, PROJECT_RANKS);
-    sweep s = {
-        .error = op->error + tile.col,
-        .grad = (plain ? (const float *)op->grad : op->error) + tile.col,
+    enum { COLS = PROJECT_VECTORS * TW_LANES };
+    /* The usual gradient is added in registers; any other, a group at a time beforehand. */
+    const float *plain = op->grad_type == TW_F32 ? op->grad : NULL;
+    project_group g = {
+        .error = op->error,
+        .grad = op->discard_error ? NULL : plain,
         .grad_scale = op->grad_scale,
-        .fetch_step = op->cols,
+        .fetched = plain ? plain : op->error,
+        .q = op->q,
+        .q_stride = tw_factor_stride(op->cols),
+        .rank = op->rank,
     };
+    lane_sums sums[TW_MAX_RANK];
+    memset(sums, 0, g.rank * sizeof *sums);
+    size_t p_stride = tw_factor_stride(op->rows);
+    size_t end = tile.col + tile.cols;
+    lookahead ahead = look_ahead(op->rows, op->cols, tile, PROJECT_ROWS);
 
-    for (group g = first_group(op->rows, op->cols, tile, PROJECT_ROWS); g.rows; next_group(&g)) {
+    for (size_t row = tile.row; row < tile.row + tile.rows; row += PROJECT_ROWS) {
+        size_t rows = tw_min(tile.row + tile.rows - row, PROJECT_ROWS);
+        UNROLLED
         for (size_t r = 0; r < PROJECT_ROWS; r++)
-            s.rows[r] = (g.row + tw_min(r, g.rows - 1)) * op->cols;
-        for (size_t r = 0; !fused && r < g.rows; r++)
-            add_gradient(op, s.rows[r] + tile.col, tile.cols);
+            g.rows[r] = (row + tw_min(r, rows - 1)) * op->cols;
+        for (size_t r = 0; !g.grad && r < rows; r++)
+            add_gradient(op, (row + r) * op->cols + tile.col, tile.cols);
 
-        /* Each later sweep prefetches one row, and the first the rest. */
-        size_t fetched = g.rows - tw_min(sweeps - 1, g.rows - 1);
-        for (size_t n = 0; n < sweeps; n++) {
-            size_t first = n * PROJECT_RANKS;
-            for (size_t k = 0; k < PROJECT_RANKS; k++)
-                s.q[k] = op->q + tw_min(first + k, op->rank - 1) * q_stride + tile.col;
-            s.fetch = s.rows[n == 0 ? 0 : tw_min(fetched + n - 1, g.rows - 1)] + g.ahead;
-            s.fetch_end = s.fetch + fetched * op->cols;
-
-            float dots[PROJECT_ROWS][PROJECT_RANKS];
-            (fused && n == 0 ? sweep_adding : sweep_reading)(&s, tile.cols, dots);
-            for (size_t k = 0; k < tw_min(op->rank - first, PROJECT_RANKS); k++) {
-                float *p = op->p + (first + k) * p_stride + g.row;
-                for (size_t r = 0; r < g.rows; r++)
-                    p[r] = tile.col ? p[r] + dots[r][k] : dots[r][k];
-            }
+        pacing whole = pace_for(rows * COLS, g.rank);
+        size_t col = tile.col;
+        for (; col + COLS <= end; col += COLS)
+            project_patch(&g, sums, col, PROJECT_VECTORS, TW_LANES, take_ahead(&ahead, rows * COLS),
+                          whole);
+        for (; col < end; col += TW_LANES) {
+            size_t lanes = tw_min(end - col, TW_LANES);
+            project_patch(&g, sums, col, 1, lanes, take_ahead(&ahead, rows * lanes),
+                          all_at_once(rows * lanes));
         }
+        for (size_t k = 0; k < g.rank; k++)
+            collect_sums(op->p + k * p_stride + row, sums[k], rows, tile.col > 0);
     }
 }
 
@@ -131,37 +129,33 @@ static void project(const tw_matrix_op *op, tw_tile tile)
 
 typedef struct {
     const float *rows[BACK_ROWS];
-    size_t ahead;
     const float *p; /* at the group's first row; a repeated row meets the padding, which is zero */
     float *q;
     size_t p_stride, q_stride, rank;
 } back_group;
 
-/* Holds BACK_ROWS x `vectors` of the error in registers while every column of q passes by. */
-TW_INLINE void backproject_vectors(const back_group *b, size_t j, size_t vectors, size_t lanes)
+TW_INLINE void backproject_patch(const back_group *g, size_t col, size_t vectors, size_t lanes,
+                                 const float *fetch, pacing pace)
 {
+    const char *paced = prefetch_bytes(fetch, pace.early_bytes);
     tw_real error[BACK_ROWS][BACK_VECTORS];
     UNROLLED
-    for (int r = 0; r < BACK_ROWS; r++) {
-        UNROLLED
-        for (size_t v = 0; v < vectors; v++) {
-            if (v * TW_LANES % LINE_FLOATS == 0)
-                prefetch(b->rows[r] + j + v * TW_LANES + b->ahead);
-            error[r][v] = load_some(b->rows[r] + j + v * TW_LANES, lanes);
-        }
-    }
-    const float *p = b->p;
-    float *q = b->q + j;
-    for (size_t k = 0; k < b->rank; k++, p += b->p_stride, q += b->q_stride) {
+    for (size_t n = 0; n < BACK_ROWS * vectors; n++)
+        error[n / vectors][n % vectors] =
+            load_some(g->rows[n / vectors] + col + n % vectors * TW_LANES, lanes);
+
+    const float *p = g->p;
+    float *q = g->q + col;
+    for (size_t k = 0; k < g->rank; k++, p += g->p_stride, q += g->q_stride) {
+        prefetch(paced + k * pace.step_bytes);
         tw_real sums[BACK_VECTORS];
         UNROLLED
         for (size_t v = 0; v < vectors; v++)
             sums[v] = load(q + v * TW_LANES);
         UNROLLED
-        for (int r = 0; r < BACK_ROWS; r++) {
-            UNROLLED
-            for (size_t v = 0; v < vectors; v++)
-                sums[v] = tw_fma(error[r][v], tw_splat(p[r]), sums[v]);
+        for (size_t n = 0; n < BACK_ROWS * vectors; n++) {
+            tw_real *sum = &sums[n % vectors];
+            *sum = tw_fma(error[n / vectors][n % vectors], tw_splat(p[n / vectors]), *sum);
         }
         UNROLLED
         for (size_t v = 0; v < vectors; v++)
@@ -171,27 +165,35 @@ TW_INLINE void backproject_vectors(const back_group *b, size_t j, size_t vectors
 
 static void backproject(const tw_matrix_op *op, tw_tile tile)
 {
-    enum { STEP = BACK_VECTORS * TW_LANES };
+    enum { COLS = BACK_VECTORS * TW_LANES };
     _Static_assert(16 % BACK_ROWS == 0, "a group must end within the padding of p");
-    back_group b = {
+    back_group g = {
         .q = op->q + tile.col,
         .p_stride = tw_factor_stride(op->rows),
         .q_stride = tw_factor_stride(op->cols),
         .rank = op->rank,
     };
-    for (size_t k = 0; k < b.rank; k++)
-        memset(b.q + k * b.q_stride, 0, tile.cols * sizeof(float));
+    for (size_t k = 0; k < g.rank; k++)
+        memset(g.q + k * g.q_stride, 0, tile.cols * sizeof(float));
+    const float *error = op->error;
+    lookahead ahead = look_ahead(op->rows, op->cols, tile, BACK_ROWS);
 
-    for (group g = first_group(op->rows, op->cols, tile, BACK_ROWS); g.rows; next_group(&g)) {
+    for (size_t row = 0; row < tile.rows; row += BACK_ROWS) {
+        size_t rows = tw_min(tile.rows - row, BACK_ROWS);
         UNROLLED
         for (size_t r = 0; r < BACK_ROWS; r++)
-            b.rows[r] = op->error + (g.row + tw_min(r, g.rows - 1)) * op->cols + tile.col;
-        b.ahead = g.ahead;
-        b.p = op->p + g.row;
-        size_t j = 0;
-        for (; j + STEP <= tile.cols; j += STEP)
-            backproject_vectors(&b, j, BACK_VECTORS, TW_LANES);
-        for (; j < tile.cols; j += TW_LANES)
-            backproject_vectors(&b, j, 1, tw_min(tile.cols - j, TW_LANES));
+            g.rows[r] = error + (row + tw_min(r, rows - 1)) * op->cols + tile.col;
+        g.p = op->p + row;
+
+        pacing whole = pace_for(rows * COLS, g.rank);
+        size_t col = 0;
+        for (; col + COLS <= tile.cols; col += COLS)
+            backproject_patch(&g, col, BACK_VECTORS, TW_LANES,
+                              error + take_ahead(&ahead, rows * COLS), whole);
+        for (; col < tile.cols; col += TW_LANES) {
+            size_t lanes = tw_min(tile.cols - col, TW_LANES);
+            backproject_patch(&g, col, 1, lanes, error + take_ahead(&ahead, rows * lanes),
+                              all_at_once(rows * lanes));
+        }
     }
 }

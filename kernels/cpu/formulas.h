@@ -8,7 +8,7 @@ typedef struct {
     const float *values; /* rows x cols, packed */
     size_t rows, cols;
     size_t at;    /* the block's element at the top left */
-    size_t ahead; /* how many elements further on to prefetch */
+    size_t fetch; /* from where to prefetch as many elements of the state */
 } patch;
 
 typedef void formula_fn(const tw_step_scalars *s, tw_real g, tw_real *w, tw_real *state);
@@ -17,12 +17,12 @@ typedef void patch_fn(const tw_step_op *op, const patch *grads);
 TW_INLINE void step_vector(formula_fn *formula, const tw_step_op *op, const float *grad, size_t at,
                            size_t lanes)
 {
+    uint32_t slots = op->scalars.slots;
     tw_real w = load_some(op->weights + at, lanes);
     tw_real state[TW_MAX_SLOTS];
     UNROLLED
     for (int i = 0; i < TW_MAX_SLOTS; i++)
-        state[i] = op->scalars.slots >> i & 1 ? load_some(op->slots[i] + at, lanes) : tw_splat(0);
-    uint32_t slots = op->scalars.slots;
+        state[i] = slots >> i & 1 ? load_some(op->slots[i] + at, lanes) : tw_splat(0);
     formula(&op->scalars, load_some(grad, lanes) * op->grad_scale, &w, state);
     store_some(op->weights + at, w, lanes);
     UNROLLED
@@ -31,43 +31,66 @@ TW_INLINE void step_vector(formula_fn *formula, const tw_step_op *op, const floa
             store_some(op->slots[i] + at, state[i], lanes);
 }
 
-/* `op` is restrict so that its numbers can stay in registers across the stores. */
-TW_INLINE void step_patch(formula_fn *formula, const tw_step_op *restrict op, patch grads)
+/* Steps the whole cache lines of each row. The copy of `op` lives in registers, and where `slots`
+ * and `flags` are constants, the loop has none of their branches. */
+TW_INLINE void step_lines(formula_fn *formula, const tw_step_op *shared, const patch *grads,
+                          uint32_t slots, uint32_t flags)
 {
-    for (size_t row = 0; row < grads.rows; row++) {
-        const float *grad = grads.values + row * grads.cols;
-        size_t at = grads.at + row * op->cols;
-        size_t i = 0;
-        for (; i + TW_LANES <= grads.cols; i += TW_LANES) {
-            if (i % LINE_FLOATS == 0) {
-                prefetch(op->weights + at + i + grads.ahead);
-                UNROLLED
-                for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
-                    if (op->scalars.slots >> slot & 1)
-                        prefetch(op->slots[slot] + at + i + grads.ahead);
-            }
-            step_vector(formula, op, grad + i, at + i, TW_LANES);
+    tw_step_op op = *shared;
+    op.scalars.slots = slots;
+    op.scalars.flags = flags;
+    patch p = *grads;
+    for (; p.rows; p.rows--, p.values += p.cols, p.at += op.cols, p.fetch += p.cols) {
+        for (size_t i = 0; i + LINE_FLOATS <= p.cols; i += LINE_FLOATS) {
+            UNROLLED
+            for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
+                if (slots >> slot & 1)
+                    prefetch(op.slots[slot] + p.fetch + i);
+            for (size_t j = 0; j < LINE_FLOATS; j += TW_LANES)
+                step_vector(formula, &op, p.values + i + j, p.at + i + j, TW_LANES);
         }
-        if (i < grads.cols)
-            step_vector(formula, op, grad + i, at + i, grads.cols - i);
     }
 }
 
+TW_INLINE void step_patch(formula_fn *formula, const tw_step_op *op, const patch *grads)
+{
+    /* The usual cases are those of the optimizers' defaults. */
+    uint32_t slots = op->scalars.slots;
+    bool usual = TW_LANES > 1 && op->scalars.flags == 0;
+    if (usual && slots == 3)
+        step_lines(formula, op, grads, 3, 0);
+    else if (usual && slots == 1)
+        step_lines(formula, op, grads, 1, 0);
+    else if (usual && slots == 0)
+        step_lines(formula, op, grads, 0, 0);
+    else
+        step_lines(formula, op, grads, slots, op->scalars.flags);
+
+    size_t cols = grads->cols;
+    for (size_t i = cols - cols % LINE_FLOATS; i < cols; i += TW_LANES)
+        for (size_t row = 0; row < grads->rows; row++)
+            step_vector(formula, op, grads->values + row * cols + i, grads->at + row * op->cols + i,
+                        tw_min(cols - i, TW_LANES));
+}
+
 #define DEFINE_PATCH_FN(name)                                                                      \
-    static void name##_patch(const tw_step_op *restrict op, const patch *grads)                    \
+    static void name##_patch(const tw_step_op *op, const patch *grads)                             \
     {                                                                                              \
-        step_patch(name##_step, op, *grads);                                                       \
+        step_patch(name##_step, op, grads);                                                        \
     }
 TW_EACH_FORMULA(DEFINE_PATCH_FN)
 
 #define NAME_PATCH_FN(name) name##_patch,
 static patch_fn *const patch_fns[TW_FORMULA_COUNT] = {TW_EACH_FORMULA(NAME_PATCH_FN)};
 
-static void round_weights(const tw_step_op *op, size_t first, size_t count)
+TW_INLINE void apply_formula(const tw_step_op *op, const patch *grads)
 {
-    if (op->rounded)
-        convert((uint16_t *)op->rounded + first, op->rounded_type, op->weights + first, TW_F32,
-                count, 1);
+    patch_fns[op->scalars.formula](op, grads);
+    for (size_t row = 0; op->rounded && row < grads->rows; row++) {
+        size_t at = grads->at + row * op->cols;
+        convert((uint16_t *)op->rounded + at, op->rounded_type, op->weights + at, TW_F32,
+                grads->cols, 1);
+    }
 }
 
 static void step_dense(const tw_step_op *op, size_t first, size_t count)
@@ -77,8 +100,7 @@ static void step_dense(const tw_step_op *op, size_t first, size_t count)
     size_t elements = (size_t)op->rows * op->cols;
     for (size_t at = first; at < first + count; at += RUN) {
         size_t run = tw_min(first + count - at, RUN);
-        patch grads = {op->grad + at, 1, run, at, tw_min(elements - at - run, AHEAD)};
-        patch_fns[op->scalars.formula](op, &grads);
-        round_weights(op, at, run);
+        patch grads = {op->grad + at, 1, run, at, at + tw_min(elements - at - run, AHEAD)};
+        apply_formula(op, &grads);
     }
 }

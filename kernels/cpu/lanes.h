@@ -15,12 +15,11 @@
 /* For loops over registers, which must vanish. */
 #define UNROLLED _Pragma("GCC unroll 32")
 
-enum { LINE_FLOATS = 16 };
+enum { LINE_BYTES = 64, LINE_FLOATS = 16 };
 
-/* Into the second-level cache, which keeps more requests in flight than the first. */
 TW_INLINE void prefetch(const void *address)
 {
-    __builtin_prefetch(address, 0, 2);
+    __builtin_prefetch(address, 0, 3);
 }
 
 TW_INLINE tw_real load_some(const float *from, size_t lanes)

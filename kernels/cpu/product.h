@@ -1,34 +1,42 @@
 /* kernels/cpu/product.h: the passes that use p q^T, in SIMD.
  *
- * The product is formed PRODUCT_ROWS x PRODUCT_VECTORS at a time, in registers, and used at once.
- * The padding of the factors covers a short last group and a short last vector. */
+ * The product is formed one patch at a time and used at once: it never leaves the first-level
+ * cache. A patch is made of pieces of PRODUCT_ROWS x PRODUCT_VECTORS, which fit the registers. The
+ * padding of the factors covers a short last piece. */
 #pragma once
 #include "kernels/cpu/formulas.h"
-#include "kernels/cpu/groups.h"
+#include "kernels/cpu/walk.h"
 
-enum { PRODUCT_COLS = PRODUCT_VECTORS * TW_LANES };
-_Static_assert(16 % PRODUCT_ROWS == 0, "a group must end within the padding of p");
+enum { PATCH_ROWS = 8, PATCH_COLS = 96, PIECE_COLS = PRODUCT_VECTORS * TW_LANES };
+_Static_assert(PATCH_ROWS % PRODUCT_ROWS == 0, "a piece must end within the padding of p");
 
 typedef struct {
     const float *p, *q;
-    size_t p_stride, q_stride, rank;
+    size_t rows, cols, rank;
+    size_t p_stride, q_stride;
+    pacing whole_piece;
 } factors;
 
-typedef tw_real product[PRODUCT_ROWS][PRODUCT_VECTORS];
+/* Where a patch of the product goes. */
+typedef struct {
+    float *values;
+    size_t stride;
+    bool subtract; /* from the values, and not in place of them */
+} target;
 
-TW_INLINE factors factors_of(const float *p, const float *q, size_t rows, size_t cols, size_t rank)
+TW_INLINE void form_piece(const factors *f, tw_tile at, size_t vectors, target to,
+                          const float *fetch, pacing pace)
 {
-    return (factors){p, q, tw_factor_stride(rows), tw_factor_stride(cols), rank};
-}
-
-TW_INLINE void multiply(product sums, const factors *f, size_t row, size_t col, size_t vectors)
-{
+    const char *paced = prefetch_bytes(fetch, pace.early_bytes);
+    tw_real sums[PRODUCT_ROWS][PRODUCT_VECTORS];
     UNROLLED
     for (size_t n = 0; n < PRODUCT_ROWS * vectors; n++)
         sums[n / vectors][n % vectors] = tw_splat(0);
-    const float *p = f->p + row;
-    const float *q = f->q + col;
+
+    const float *p = f->p + at.row;
+    const float *q = f->q + at.col;
     for (size_t k = 0; k < f->rank; k++, p += f->p_stride, q += f->q_stride) {
+        prefetch(paced + k * pace.step_bytes);
         tw_real column[PRODUCT_VECTORS];
         UNROLLED
         for (size_t v = 0; v < vectors; v++)
@@ -39,97 +47,104 @@ TW_INLINE void multiply(product sums, const factors *f, size_t row, size_t col, 
             *sum = tw_fma(tw_splat(p[n / vectors]), column[n % vectors], *sum);
         }
     }
-}
 
-TW_INLINE void subtract_vectors(float *error, const factors *f, const group *g, size_t col,
-                                size_t vectors, size_t lanes)
-{
-    product sums;
-    multiply(sums, f, g->row, col, vectors);
+    size_t lanes = at.cols / vectors;
     UNROLLED
-    for (size_t r = 0; r < PRODUCT_ROWS; r++) {
-        if (r >= g->rows)
-            break;
-        UNROLLED
-        for (size_t v = 0; v < vectors; v++) {
-            float *at = error + (g->row + r) * g->matrix_cols + col + v * TW_LANES;
-            if (v * TW_LANES % LINE_FLOATS == 0)
-                prefetch(at + g->ahead);
-            store_some(at, load_some(at, lanes) - sums[r][v], lanes);
+    for (size_t n = 0; n < PRODUCT_ROWS * vectors; n++) {
+        if (n / vectors < at.rows) {
+            float *values = to.values + n / vectors * to.stride + n % vectors * TW_LANES;
+            tw_real sum = sums[n / vectors][n % vectors];
+            store_some(values, to.subtract ? load_some(values, lanes) - sum : sum, lanes);
         }
     }
 }
 
-static void subtract(const tw_matrix_op *op, tw_tile tile)
+/* Meanwhile prefetches as many floats as the patch has, from `fetch` on. */
+TW_INLINE void form_patch(const factors *f, tw_tile at, target to, const float *fetch)
 {
-    factors f = factors_of(op->p, op->q, op->rows, op->cols, op->rank);
-    float *error = op->error;
-    size_t end = tile.col + tile.cols;
-    for (group g = first_group(op->rows, op->cols, tile, PRODUCT_ROWS); g.rows; next_group(&g)) {
-        size_t col = tile.col;
-        for (; col + PRODUCT_COLS <= end; col += PRODUCT_COLS)
-            subtract_vectors(error, &f, &g, col, PRODUCT_VECTORS, TW_LANES);
-        for (; col < end; col += TW_LANES)
-            subtract_vectors(error, &f, &g, col, 1, tw_min(end - col, TW_LANES));
+    for (size_t i = 0; i < at.rows; i += PRODUCT_ROWS) {
+        size_t rows = tw_min(at.rows - i, PRODUCT_ROWS);
+        pacing wide_pace = rows == PRODUCT_ROWS ? f->whole_piece : (pacing){0};
+        for (size_t j = 0; j < at.cols;) {
+            target part = {to.values + i * to.stride + j, to.stride, to.subtract};
+            size_t cols = at.cols - j >= PIECE_COLS ? PIECE_COLS : tw_min(at.cols - j, TW_LANES);
+            if (cols == PIECE_COLS)
+                form_piece(f, (tw_tile){at.row + i, rows, at.col + j, PIECE_COLS}, PRODUCT_VECTORS,
+                           part, fetch, wide_pace);
+            else
+                form_piece(f, (tw_tile){at.row + i, rows, at.col + j, cols}, 1, part, fetch,
+                           all_at_once(rows * cols));
+            j += cols;
+            fetch += rows * cols;
+        }
     }
 }
 
-/* Packs PRODUCT_ROWS x `cols` of the product into `values`, which has room for a whole one. */
-static void form_patch(float *restrict values, const factors *f, size_t row, size_t col,
-                       size_t cols)
+/* `values` gets the patch's rows end to end. */
+static void pack_patch(float *restrict values, const factors *f, tw_tile at, const float *fetch)
 {
-    product sums;
-    if (cols == PRODUCT_COLS) {
-        multiply(sums, f, row, col, PRODUCT_VECTORS);
-        UNROLLED
-        for (size_t n = 0; n < (size_t)PRODUCT_ROWS * PRODUCT_VECTORS; n++)
-            store(values + n * TW_LANES, sums[n / PRODUCT_VECTORS][n % PRODUCT_VECTORS]);
-        return;
+    form_patch(f, at, (target){values, at.cols, false}, fetch);
+}
+
+/* Uses one patch, and prefetches as many elements of its arrays from number `fetch` on. */
+typedef void use_fn(const void *op, const factors *f, tw_tile at, size_t fetch);
+
+TW_INLINE void walk_product(const void *op, factors f, tw_tile tile, use_fn *use)
+{
+    f.p_stride = tw_factor_stride(f.rows);
+    f.q_stride = tw_factor_stride(f.cols);
+    f.whole_piece = pace_for(PRODUCT_ROWS * PIECE_COLS, f.rank);
+    lookahead ahead = look_ahead(f.rows, f.cols, tile, PATCH_ROWS);
+    for (size_t i = 0; i < tile.rows; i += PATCH_ROWS) {
+        for (size_t j = 0; j < tile.cols; j += PATCH_COLS) {
+            tw_tile at = {tile.row + i, tw_min(tile.rows - i, PATCH_ROWS), tile.col + j,
+                          tw_min(tile.cols - j, PATCH_COLS)};
+            use(op, &f, at, take_ahead(&ahead, at.rows * at.cols));
+        }
     }
-    for (size_t j = 0; j < cols; j += TW_LANES) {
-        multiply(sums, f, row, col + j, 1);
-        UNROLLED
-        for (size_t r = 0; r < PRODUCT_ROWS; r++)
-            store_some(values + r * cols + j, sums[r][0], tw_min(cols - j, TW_LANES));
+}
+
+TW_INLINE void subtract_patch(const void *op, const factors *f, tw_tile at, size_t fetch)
+{
+    float *error = ((const tw_matrix_op *)op)->error;
+    form_patch(f, at, (target){error + at.row * f->cols + at.col, f->cols, true}, error + fetch);
+}
+
+static void subtract(const tw_matrix_op *op, tw_tile tile)
+{
+    walk_product(op, (factors){op->p, op->q, op->rows, op->cols, .rank = op->rank}, tile,
+                 subtract_patch);
+}
+
+TW_INLINE void expand_patch(const void *context, const factors *f, tw_tile at, size_t fetch)
+{
+    const tw_matrix_op *op = context;
+    _Alignas(64) float values[PATCH_ROWS * PATCH_COLS];
+    pack_patch(values, f, at, op->grad_type == TW_F32 ? (float *)op->grad + fetch : values);
+    for (size_t r = 0; r < at.rows; r++) {
+        size_t offset = ((at.row + r) * f->cols + at.col) * tw_dtype_bytes(op->grad_type);
+        convert((char *)op->grad + offset, op->grad_type, values + r * at.cols, TW_F32, at.cols,
+                op->grad_scale);
     }
 }
 
 static void expand(const tw_matrix_op *op, tw_tile tile)
 {
-    _Alignas(64) float values[PRODUCT_ROWS * PRODUCT_COLS];
-    factors f = factors_of(op->p, op->q, op->rows, op->cols, op->rank);
-    size_t end = tile.col + tile.cols;
-    size_t bytes = tw_dtype_bytes(op->grad_type);
-    for (group g = first_group(op->rows, op->cols, tile, PRODUCT_ROWS); g.rows; next_group(&g)) {
-        for (size_t col = tile.col; col < end; col += PRODUCT_COLS) {
-            size_t cols = tw_min(end - col, PRODUCT_COLS);
-            form_patch(values, &f, g.row, col, cols);
-            for (size_t r = 0; r < g.rows; r++) {
-                char *to = (char *)op->grad + ((g.row + r) * op->cols + col) * bytes;
-                for (size_t line = 0; line < cols * bytes; line += 64)
-                    prefetch(to + g.ahead * bytes + line);
-                convert(to, op->grad_type, values + r * cols, TW_F32, cols, op->grad_scale);
-            }
-        }
-    }
+    walk_product(op, (factors){op->p, op->q, op->rows, op->cols, .rank = op->rank}, tile,
+                 expand_patch);
 }
 
-/* The patch passes through the first-level cache, so each formula is compiled once, not once for
- * each register of the product. */
+/* The weights are prefetched during the product, and the state during the formula. */
+TW_INLINE void step_from_patch(const void *context, const factors *f, tw_tile at, size_t fetch)
+{
+    const tw_step_op *op = context;
+    _Alignas(64) float values[PATCH_ROWS * PATCH_COLS];
+    pack_patch(values, f, at, op->weights + fetch);
+    apply_formula(op, &(patch){values, at.rows, at.cols, at.row * f->cols + at.col, fetch});
+}
+
 static void step_factors(const tw_step_op *op, tw_tile tile)
 {
-    _Alignas(64) float values[PRODUCT_ROWS * PRODUCT_COLS];
-    factors f = factors_of(op->p, op->q, op->rows, op->cols, op->rank);
-    patch_fn *apply = patch_fns[op->scalars.formula];
-    size_t end = tile.col + tile.cols;
-    for (group g = first_group(op->rows, op->cols, tile, PRODUCT_ROWS); g.rows; next_group(&g)) {
-        for (size_t col = tile.col; col < end; col += PRODUCT_COLS) {
-            patch grads = {values, g.rows, tw_min(end - col, PRODUCT_COLS), g.row * op->cols + col,
-                           g.ahead};
-            form_patch(values, &f, g.row, col, grads.cols);
-            apply(op, &grads);
-        }
-        for (size_t r = 0; r < g.rows; r++)
-            round_weights(op, (g.row + r) * op->cols + tile.col, tile.cols);
-    }
+    walk_product(op, (factors){op->p, op->q, op->rows, op->cols, .rank = op->rank}, tile,
+                 step_from_patch);
 }

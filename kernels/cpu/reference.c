@@ -164,10 +164,7 @@ static void expand(const tw_matrix_op *op, tw_tile tile)
 
 static void step_run(const void *op, const float *values, size_t at, size_t count)
 {
-    const tw_step_op *s = op;
-    patch_fns[s->scalars.formula](s,
-                                  &(patch){.values = values, .rows = 1, .cols = count, .at = at});
-    round_weights(s, at, count);
+    apply_formula(op, &(patch){.values = values, .rows = 1, .cols = count, .at = at, .fetch = at});
 }
 
 static void step_factors(const tw_step_op *op, tw_tile tile)

@@ -4,3 +4,4 @@ target_link_libraries(tw_conformance PUBLIC tw_kernels)
 
 tw_add_test(test_cpu_device SOURCES test_cpu_device.c LIBRARIES tw_conformance)
 tw_add_test(test_host SOURCES test_host.c LIBRARIES tw_kernels)
+tw_add_test(test_optimizers SOURCES test_optimizers.c LIBRARIES tw_kernels)
