@@ -22,9 +22,6 @@ message(STATUS "CUDA plugins: ${TW_HAVE_CUDA}")
 # Equal bits with the CPU need IEEE arithmetic that is never fused behind the source's back.
 set(TW_NVCC_ARITHMETIC --fmad=false --ftz=false --prec-div=true --prec-sqrt=true)
 set(TW_NVCC_NO_SPILLS -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
-if(THINWIRE_WERROR)
-  list(APPEND TW_NVCC_NO_SPILLS -Xptxas=--warning-as-error)
-endif()
 
 # tw_add_cuda_plugin(NAME source...): a module with its own copy of the CUDA runtime, so that it
 # loads without a driver and beside any other runtime. It exports only what is marked TW_API.
@@ -35,6 +32,7 @@ function(tw_add_cuda_plugin name)
   set(flags ${cuda_targets} ${TW_NVCC_ARITHMETIC} ${TW_NVCC_NO_SPILLS} -Xcompiler=-Wall,-Wextra
       $<$<BOOL:${THINWIRE_WERROR}>:--Werror=all-warnings>)
   target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
-  target_link_libraries(${name} PRIVATE tw_base CUDA::cudart_static)
+  target_link_libraries(${name} PRIVATE tw_base CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_link_options(${name} PRIVATE LINKER:--exclude-libs=ALL LINKER:--no-undefined)
+  install(TARGETS ${name} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endfunction()

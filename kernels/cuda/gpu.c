@@ -1,6 +1,7 @@
 /* kernels/cuda/gpu.c: opening a GPU, its memory and its stream. */
 #include "kernels/cuda/gpu.h"
 
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -169,18 +170,16 @@ static const tw_device_ops gpu_ops = {
     .query = gpu_query,
 };
 
-/* Fills the function pointer at `function`. */
-static tw_status find_in_driver(const char *symbol, void *function, tw_error *err)
+/* The runtime has loaded the driver by now, and keeps it loaded. */
+static tw_status find_context_calls(tw_gpu *gpu, tw_error *err)
 {
-    void *found = NULL;
-#if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion(symbol, &found, 12000, cudaEnableDefault, NULL);
-#else
-    cudaGetDriverEntryPoint(symbol, &found, cudaEnableDefault, NULL);
-#endif
-    if (!found)
-        return tw_fail(err, TW_UNAVAILABLE, "no usable GPU: the driver lacks %s", symbol);
-    memcpy(function, &found, sizeof found);
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    void *get = driver ? dlsym(driver, "cuCtxGetCurrent") : NULL;
+    void *set = get ? dlsym(driver, "cuCtxSetCurrent") : NULL;
+    if (!set)
+        return tw_fail(err, TW_UNAVAILABLE, "cannot use the GPU's driver: %s", dlerror());
+    memcpy(&gpu->get_context, &get, sizeof get);
+    memcpy(&gpu->set_context, &set, sizeof set);
     return TW_OK;
 }
 
@@ -204,9 +203,7 @@ static tw_status identify(tw_gpu *gpu, tw_error *err)
         return tw_fail(err, TW_UNAVAILABLE, "GPU %s has compute capability %d.%d, below %d.%d",
                        gpu->device.name, facts.major, facts.minor, OLDEST_CAPABILITY / 10,
                        OLDEST_CAPABILITY % 10);
-
-    TW_TRY(find_in_driver("cuCtxGetCurrent", &gpu->get_context, err));
-    return find_in_driver("cuCtxSetCurrent", &gpu->set_context, err);
+    return find_context_calls(gpu, err);
 }
 
 static tw_status gpu_open(int ordinal, tw_device **device, tw_error *err)

@@ -6,7 +6,9 @@ add_library(tw_emulator SHARED devices.c memory.c streams.c threads.c)
 target_include_directories(tw_emulator BEFORE PUBLIC include)
 target_compile_options(tw_emulator PRIVATE -fno-sanitize=all)
 target_link_libraries(tw_emulator PRIVATE Threads::Threads m)
-set_target_properties(tw_emulator PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${TW_EMULATED})
+# It has the driver's name, so that the plugin's dlopen("libcuda.so.1") finds it already loaded.
+set_target_properties(tw_emulator PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${TW_EMULATED})
 
 add_library(tw_emulated_cublas SHARED cublas.c)
 target_link_libraries(tw_emulated_cublas PRIVATE tw_emulator)

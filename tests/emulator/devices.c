@@ -5,7 +5,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "tests/emulator/internal.h"
@@ -150,30 +149,14 @@ int tw_emulator_current_device(void)
     return (int)(context - contexts);
 }
 
-static int get_context(void **current)
+int cuCtxGetCurrent(void **current)
 {
     *current = context;
     return 0;
 }
 
-static int set_context(void *current)
+int cuCtxSetCurrent(void *current)
 {
     context = current;
     return 0;
-}
-
-cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **function,
-                                             unsigned int version, unsigned long long flags,
-                                             enum cudaDriverEntryPointQueryResult *result)
-{
-    (void)version, (void)flags;
-    void (*found)(void) = NULL;
-    if (strcmp(symbol, "cuCtxGetCurrent") == 0)
-        found = (void (*)(void))get_context;
-    if (strcmp(symbol, "cuCtxSetCurrent") == 0)
-        found = (void (*)(void))set_context;
-    memcpy(function, &found, sizeof found);
-    if (result)
-        *result = found ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
-    return cudaSuccess;
 }

@@ -51,6 +51,11 @@ tw_emulator_counters tw_emulator_count(void);
  * fail. Returns how many calls were still to go before the last such failure. */
 uint64_t tw_emulator_fail_call(uint64_t calls);
 
+/* ---- The driver's calls, which the plugin looks up by name ---- */
+
+int cuCtxGetCurrent(void **current);
+int cuCtxSetCurrent(void *current);
+
 /* ---- For the headers in include/ ---- */
 
 typedef struct {

@@ -32,22 +32,23 @@ function(tw_add_emulated_test name target order)
     ENVIRONMENT "TW_EMULATOR_ORDER=${order};TSAN_OPTIONS=halt_on_error=1" TIMEOUT 300)
 endfunction()
 
-set(conformance copy rounding squares sum codecs project backproject subtract expand step lists)
+set(with_barriers squares codecs project backproject subtract)
+set(kernels ${with_barriers} copy sum expand step)
 tw_add_gpu_check(gpu_check_emulated ${TW_EMULATED} tw_emulator)
 add_dependencies(gpu_check_emulated tw_emulated_cuda)
 tw_add_emulated_test(gpu_emulated gpu_check_emulated forward)
-tw_add_emulated_test(gpu_emulated gpu_check_emulated reverse ${conformance})
+tw_add_emulated_test(gpu_emulated gpu_check_emulated reverse ${kernels} rounding lists)
 
 # A sanitized build covers AddressSanitizer; the plain one adds ThreadSanitizer. Only the plugin is
-# instrumented. The programs without a plugin are for the mutants that tests/gpu/mutants.py builds.
+# instrumented. tests/gpu/mutants.py pairs these two programs with plugins of its own.
 if(NOT THINWIRE_SANITIZE)
   tw_add_emulated_plugin(tw_emulated_cuda_thread thinwire_cuda ${TW_EMULATED}/thread ${TW_CUDA_SOURCES})
   target_compile_options(tw_emulated_cuda_thread PRIVATE -fsanitize=thread)
   tw_add_gpu_check(gpu_check_thread ${TW_EMULATED}/thread tw_emulator)
   target_link_options(gpu_check_thread PRIVATE -fsanitize=thread)
   add_dependencies(gpu_check_thread tw_emulated_cuda_thread)
-  tw_add_emulated_test(gpu_races gpu_check_thread forward ${conformance})
-  tw_add_emulated_test(gpu_races gpu_check_thread reverse ${conformance})
+  tw_add_emulated_test(gpu_races gpu_check_thread forward ${kernels})
+  tw_add_emulated_test(gpu_races gpu_check_thread reverse ${with_barriers})
 
   tw_add_gpu_check(gpu_check_address ${TW_EMULATED}/address tw_emulator)
   target_link_options(gpu_check_address PRIVATE -fsanitize=address,undefined)

@@ -159,6 +159,8 @@ tw_status measure_speed(tw_device *device, bool small, tw_error *err)
     tw_status status = workload_init(&w, device, small, err);
     if (status == TW_OK)
         status = print_table(&w, small ? 1 : 10, err);
+    if (status == TW_OK && small)
+        puts("These figures only show that the program runs.");
     workload_destroy(&w);
     return status;
 }

@@ -1,5 +1,9 @@
 /* The CUDA plugin's manners, on the emulator: streams, contexts, staging, launches and failures. */
+#include <signal.h>
 #include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "kernels/device.h"
 #include "tests/emulator/emulator.h"
@@ -234,6 +238,36 @@ static void too_much_memory_is_refused_and_does_no_harm(void **state)
     tw_device_close(device);
 }
 
+typedef enum { NO_MISUSE, HOST_READS, HOST_POINTER, OTHER_GPU } misuse;
+
+static int misuse_emulator(misuse how)
+{
+    tw_device *device = open_gpu("cuda:0"), *owner = how == OTHER_GPU ? open_gpu("cuda:1") : device;
+    float host = 0, *array = owner->ops->alloc(owner, sizeof host);
+    put(device, how == HOST_POINTER ? &host : array, &(float){1}, 1);
+    device->ops->sync(device, NULL);
+    return how == HOST_READS && *(volatile float *)array < 0;
+}
+
+/* Without this, the other tests could pass code that a GPU would fault on. */
+static void the_emulator_keeps_host_and_device_memory_apart(void **state)
+{
+    (void)state;
+    static const int signals[] = {
+        [NO_MISUSE] = 0, [HOST_READS] = SIGSEGV, [HOST_POINTER] = SIGABRT, [OTHER_GPU] = SIGABRT};
+    for (misuse how = 0; how < TW_COUNT(signals); how++) {
+        pid_t child = fork();
+        if (child == 0) {
+            setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+            signal(SIGSEGV, SIG_DFL);
+            _exit(misuse_emulator(how));
+        }
+        int result = -1;
+        waitpid(child, &result, 0);
+        assert_int_equal(WIFSIGNALED(result) ? WTERMSIG(result) : result, signals[how]);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -244,6 +278,7 @@ int main(void)
         cmocka_unit_test(a_longer_list_takes_no_more_launches_and_allocates_only_once),
         cmocka_unit_test(any_failed_call_is_reported_and_leaks_nothing),
         cmocka_unit_test(too_much_memory_is_refused_and_does_no_harm),
+        cmocka_unit_test(the_emulator_keeps_host_and_device_memory_apart),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -89,6 +89,8 @@ def main():
     print(f"\nPyTorch {torch.__version__} on {device}, hook and fused AdamW: {theirs:.2f} ms")
     print(f"thinwire's whole step: {ours:.2f} ms, {theirs / ours:.1f}x as fast (goal: {GOAL}x)")
     print("PyTorch's time includes orthogonalising; thinwire does that on the host, untimed here.")
+    if args.small:
+        print("These figures only show that the script runs.")
 
 
 if __name__ == "__main__":

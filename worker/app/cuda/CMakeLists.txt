@@ -4,7 +4,6 @@ set(TW_WORKER_CUDA_SOURCES
 
 if(TW_HAVE_CUDA AND TARGET CUDA::cublas)
   tw_add_cuda_plugin(thinwire-worker-cuda ${TW_WORKER_CUDA_SOURCES})
-  target_link_libraries(thinwire-worker-cuda PRIVATE ${CMAKE_DL_LIBS})
   # It opens cuBLAS by name, and the toolkit's folder is often not among the system's.
   get_filename_component(cublas_folder ${CUDA_cublas_LIBRARY} DIRECTORY)
   set_target_properties(thinwire-worker-cuda PROPERTIES
