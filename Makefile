@@ -6,6 +6,8 @@
 #   make bench   the benchmarks
 #   make gpu-check    try this machine's GPUs; needs only nvcc, CMake and a C compiler
 #   make gpu-mutants  show that the tests notice each barrier or bounds check that a kernel loses
+#   make test-slow-link    flood 1 Mbit/s links for two minutes; no stream may be dropped
+#   make test-newest-grpc  the network's tests, built against conda-forge's gRPC; needs micromamba
 
 BUILD ?= build
 VENV ?= .venv
@@ -54,6 +56,13 @@ gpu-check:
 
 gpu-mutants: build-tests venv
 	$(VENV)/bin/python -m pytest -n $(JOBS) tests/gpu/all_mutants.py
+
+.PHONY: test-slow-link test-newest-grpc
+test-slow-link: build-tests
+	tests/net/slow-link $(BUILD)/tests/net_flood
+
+test-newest-grpc: test-packages venv
+	scripts/test-newest-grpc $(BUILD)-newest-grpc $(VENV)
 
 test-packages:
 	@scripts/install-packages build data test

@@ -95,17 +95,15 @@ static void conclude(tw_call *call)
 
 static grpc_channel *create_channel(const tw_call *call)
 {
-    tw_endpoint numeric = tw_ip_endpoint(&call->dial->ip);
-    tw_address address = tw_endpoint_format(&numeric);
-    char target[sizeof address.text + 16];
-    int zone = (int)strcspn(address.text, "%"); /* in a URI, its sign is escaped */
-    snprintf(target, sizeof target, "%s:%.*s%s%s", strchr(numeric.host, ':') ? "ipv6" : "ipv4",
-             zone, address.text, address.text[zone] ? "%25" : "",
-             address.text[zone] ? address.text + zone + 1 : "");
+    const char *peer = call->peer.text, *zone = strchr(peer, '%'); /* a URI escapes that sign */
+    char target[sizeof call->peer.text + 16];
+    snprintf(target, sizeof target, "%s:%.*s%s%s", peer[0] == '[' ? "ipv6" : "ipv4",
+             (int)strcspn(peer, "%"), peer, zone ? "%25" : "", zone ? zone + 1 : "");
 
+    tw_address name = tw_endpoint_format(&call->dial->endpoint);
     tw_args args = tw_args_common();
     /* The server's certificate is checked against this name. */
-    tw_args_add_text(&args, GRPC_ARG_DEFAULT_AUTHORITY, call->peer.text);
+    tw_args_add_text(&args, GRPC_ARG_DEFAULT_AUTHORITY, name.text);
     tw_args_add(&args, GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     tw_args_add(&args, GRPC_ARG_ENABLE_RETRIES, 0); /* they would hold on to what was sent */
     tw_args_add(&args, GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -118,6 +116,7 @@ static void start_call(tw_call *call)
     tw_dial *dial = call->dial;
     const char *authorization = call->net->secrets.authorization;
 
+    call->peer = tw_ip_format(&dial->ip);
     dial->channel = create_channel(call);
     call->handle = grpc_channel_create_call(dial->channel, NULL, 0, call->net->completions,
                                             grpc_slice_from_static_string(TW_EXCHANGE_METHOD), NULL,
@@ -189,7 +188,6 @@ tw_status tw_net_connect(tw_net *net, const char *address, tw_stream *stream, tw
         dial->endpoint = endpoint;
         call->dial = dial;
         call->conclude = conclude;
-        call->peer = tw_endpoint_format(&endpoint);
         call->max_payload_bytes = TW_MAX_PAYLOAD_BYTES;
         *stream = call->id;
         start_work(call, run_lookup, on_looked_up);

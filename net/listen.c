@@ -224,13 +224,12 @@ static tw_status choose_ips(const tw_listen_config *config, const tw_endpoint *e
 }
 
 /* One by one, because gRPC given a name is content with any one of its addresses. */
-static tw_status bind_ips(tw_listener *listener, const tw_ip *ips, size_t count, unsigned *port,
+static tw_status bind_ips(tw_listener *listener, tw_ip *ips, size_t count, unsigned *port,
                           tw_error *err)
 {
     for (size_t i = 0; i < count; i++) {
-        tw_endpoint numeric = tw_ip_endpoint(&ips[i]);
-        numeric.port = *port;
-        tw_address address = tw_endpoint_format(&numeric);
+        tw_ip_set_port(&ips[i], *port);
+        tw_address address = tw_ip_format(&ips[i]);
         grpc_server_credentials *credentials = create_credentials(&listener->net->secrets);
         int bound = grpc_server_add_http2_port(listener->server, address.text, credentials);
         grpc_server_credentials_release(credentials);

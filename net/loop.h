@@ -75,7 +75,7 @@ struct tw_net {
 };
 
 /* Called without the lock. tw_net_destroy() undoes it. */
-tw_status tw_loop_create(const tw_credentials *credentials, bool server, tw_net **net,
+tw_status tw_loop_create(const tw_credentials *credentials, bool server, tw_net **out,
                          tw_error *err);
 
 /* Counts an operation whose tag is about to be given to gRPC, or to another thread. */

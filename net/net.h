@@ -10,7 +10,8 @@
 #include "base/error.h"
 #include "proto/packet.h"
 
-/* Each side sends something every second; a stream that is silent for this long is closed. */
+/* Each side sends something every second; a stream that is silent for this long is closed. Only a
+ * link that is both slow to answer and losing packets is given longer, up to two minutes. */
 enum { TW_NET_SILENCE_MS = 10000 };
 
 typedef struct tw_net tw_net;
@@ -39,10 +40,10 @@ typedef struct {
     size_t max_streams; /* more are refused, naming the limit; 0 for no limit */
 } tw_listen_config;
 
-tw_status tw_net_create_client(const tw_credentials *credentials, tw_net **net, tw_error *err);
+tw_status tw_net_create_client(const tw_credentials *credentials, tw_net **out, tw_error *err);
 
 /* The server also answers grpc.health.v1. */
-tw_status tw_net_create_server(const tw_listen_config *config, tw_net **net, tw_error *err);
+tw_status tw_net_create_server(const tw_listen_config *config, tw_net **out, tw_error *err);
 
 /* A server's "host:port", with the port that it got. */
 const char *tw_net_address(const tw_net *net);

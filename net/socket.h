@@ -20,8 +20,10 @@ enum { TW_MAX_IPS = 16 };
 tw_status tw_ip_resolve(const tw_endpoint *endpoint, tw_ip ips[TW_MAX_IPS], size_t *count,
                         tw_error *err);
 
-/* The numeric form. */
-tw_endpoint tw_ip_endpoint(const tw_ip *ip);
+/* The numeric form, with an IPv4 address as IPv4 even if it came through an IPv6 socket. */
+tw_address tw_ip_format(const tw_ip *ip);
+
+void tw_ip_set_port(tw_ip *ip, unsigned port);
 
 bool tw_ip_is_loopback(const tw_ip *ip);
 
@@ -32,3 +34,12 @@ int tw_ip_try_bind(const tw_ip *ip);
  * reads and writes block for at most `timeout_ms` each. */
 tw_status tw_ip_connect(const tw_ip *ips, size_t count, int timeout_ms, int *fd, size_t *chosen,
                         tw_error *err);
+
+typedef struct {
+    uint64_t silence_ms; /* since the last byte; UINT64_MAX if the system cannot tell */
+    uint64_t resend_ms;  /* TCP's wait before it resends a segment; 0 if it has never had to */
+} tw_tcp_state;
+
+/* Of this process's liveliest connection to `peer`, as tw_ip_format() writes it. gRPC hides its
+ * sockets, so this looks at every open file. */
+tw_tcp_state tw_tcp_inspect(const char *peer);

@@ -10,7 +10,6 @@
 
 enum {
     HEARTBEAT_MS = 1000 - TW_TICK_MS,
-    MIN_CHUNK_BYTES = 8 * 1024,
     MAX_UNTAKEN_BYTES = 4 << 20, /* a stream reads no further ahead of its owner */
     PACKET_OVERHEAD_BYTES = 1024,
     SLOT_BITS = 24, /* of a stream's id; the rest is a serial number */
@@ -177,7 +176,7 @@ static void send_frame(tw_call *call, const tw_frame *frame, tw_packet packet, s
     slices[count++] = grpc_slice_from_copied_buffer((const char *)prefix, prefix_bytes);
     if (start < middle)
         slices[count++] = borrow(packet.head, start, middle);
-    if (middle < end)
+    if (middle < end && packet.payload)
         slices[count++] = borrow(packet.payload, middle - head_bytes, end - head_bytes);
 
     call->outgoing = grpc_raw_byte_buffer_create(slices, count);
@@ -189,12 +188,9 @@ static void send_frame(tw_call *call, const tw_frame *frame, tw_packet packet, s
 
 static void send_chunk(tw_call *call)
 {
-    /* The peer hears only whole frames. Large ones are cheaper, but a stream with a small share of
-     * a slow link would seem silent during one, so their size follows the stream's rate. */
-    size_t room = tw_min(tw_max(call->recent_bytes / 16, MIN_CHUNK_BYTES), TW_MAX_CHUNK_BYTES);
     tw_packet packet = call->outbox.first->packet;
     size_t start = call->framed_bytes, left = tw_packet_bytes(packet) - start;
-    tw_frame frame = {.chunk_bytes = tw_min(left, room)};
+    tw_frame frame = {.chunk_bytes = tw_min(left, TW_MAX_CHUNK_BYTES)};
 
     if (start == 0) {
         frame.head_bytes = tw_buffer_size(packet.head);
@@ -202,7 +198,6 @@ static void send_chunk(tw_call *call)
     }
     send_frame(call, &frame, packet, start);
     call->in_flight_bytes = frame.chunk_bytes;
-    call->recent_bytes += frame.chunk_bytes;
     call->framed_bytes += frame.chunk_bytes;
     if (frame.chunk_bytes == left)
         pop_outbox(call);
@@ -448,20 +443,35 @@ void tw_call_drop(tw_call *call)
     tw_call_release(call);
 }
 
+/* On a crowded slow link a frame can take longer than the limit to trickle in, and TCP itself can
+ * stall for longer while it backs off from losses. Neither is the peer's silence. */
+static bool is_silent(tw_call *call)
+{
+    enum { RESENDS = 31, MAX_STALL_MS = 120 * 1000 }; /* five losses running: 1 + 2 + 4 + 8 + 16 */
+
+    if (call->silent_ms <= TW_NET_SILENCE_MS)
+        return false;
+    if (!call->opened)
+        return true;
+    tw_tcp_state tcp = tw_tcp_inspect(call->peer.text);
+    call->silent_ms = tw_min(call->silent_ms, tcp.silence_ms);
+    return call->silent_ms >
+           tw_max(TW_NET_SILENCE_MS, tw_min(RESENDS * tcp.resend_ms, MAX_STALL_MS));
+}
+
 void tw_call_tick(tw_call *call, uint64_t watched_ms)
 {
     call->holds++;
     call->quiet_ms += watched_ms;
-    call->recent_bytes -= call->recent_bytes / 4;
     if (!is_paused(call))
         call->silent_ms += watched_ms;
-    if (call->silent_ms > TW_NET_SILENCE_MS && !call->dead) {
+    if (!call->dead && is_silent(call)) {
         char cause[80];
         snprintf(cause, sizeof cause, "%s for %d s",
                  call->opened   ? "silent"
                  : call->handle ? "no answer"
                                 : "no answer to the name lookup",
-                 TW_NET_SILENCE_MS / 1000);
+                 (int)(call->silent_ms / 1000));
         tw_call_fail(call, TW_UNAVAILABLE, cause);
     }
     tw_call_release(call);

@@ -44,7 +44,6 @@ struct tw_call {
     grpc_byte_buffer *outgoing;
     size_t framed_bytes; /* of the first packet in the outbox */
     size_t backlog_bytes, in_flight_bytes;
-    size_t recent_bytes; /* sent in the last second or two */
     bool sending, write_closed, ending_sent;
     tw_frame ending;
     uint64_t quiet_ms; /* since a frame was sent */
@@ -57,7 +56,7 @@ struct tw_call {
     uint64_t silent_ms;
 
     tw_item opened_event, closed_event;
-    tw_address peer;
+    tw_address peer; /* numeric */
     tw_net_event closed;
 };
 
