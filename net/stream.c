@@ -169,16 +169,16 @@ static void send_frame(tw_call *call, const tw_frame *frame, tw_packet packet, s
 {
     uint8_t prefix[TW_MAX_PREFIX_BYTES];
     size_t prefix_bytes = tw_frame_write_prefix(frame, prefix);
-    size_t head_bytes = tw_buffer_size(packet.head), end = start + frame->chunk_bytes;
-    size_t middle = tw_min(tw_max(start, head_bytes), end), count = 0;
-    grpc_slice slices[3];
+    tw_buffer *parts[] = {packet.head, packet.payload};
+    grpc_slice slices[3] = {grpc_slice_from_copied_buffer((const char *)prefix, prefix_bytes)};
+    size_t count = 1;
 
-    slices[count++] = grpc_slice_from_copied_buffer((const char *)prefix, prefix_bytes);
-    if (start < middle)
-        slices[count++] = borrow(packet.head, start, middle);
-    if (middle < end && packet.payload)
-        slices[count++] = borrow(packet.payload, middle - head_bytes, end - head_bytes);
-
+    for (size_t i = 0, at = 0; i < TW_COUNT(parts) && parts[i]; at += parts[i++]->size) {
+        size_t from = tw_max(start, at),
+               to = tw_min(start + frame->chunk_bytes, at + parts[i]->size);
+        if (from < to)
+            slices[count++] = borrow(parts[i], from - at, to - at);
+    }
     call->outgoing = grpc_raw_byte_buffer_create(slices, count);
     for (size_t i = 0; i < count; i++)
         grpc_slice_unref(slices[i]);
