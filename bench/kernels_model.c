@@ -260,9 +260,10 @@ timing model_time_optimizer(model *m, bool zero_gradient, int repeats)
 {
     need(repeats <= MAX_REPEATS, "too many repeats");
     samples s = {0};
-    run_optimizer(m, !zero_gradient);
+    float grad_scale = zero_gradient ? 0 : 1;
+    run_optimizer(m, grad_scale);
     for (int i = 0; i < repeats; i++) {
-        s.kernels[i][STEP] = run_optimizer(m, !zero_gradient);
+        s.kernels[i][STEP] = run_optimizer(m, grad_scale);
         for (int way = 0; way < FLOOR_WAYS; way++)
             s.floors[way][i][STEP] = run_floor(m, STEP, way);
     }

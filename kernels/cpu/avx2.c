@@ -148,6 +148,11 @@ TW_INLINE wide wide_fma(wide a, wide b, wide c)
     return _mm256_fmadd_pd(a, b, c);
 }
 
+TW_INLINE double add_lanes(wide a)
+{
+    return (a[0] + a[2]) + (a[1] + a[3]);
+}
+
 TW_INLINE wide widen(const float *from)
 {
     return _mm256_cvtps_pd(_mm_loadu_ps(from));

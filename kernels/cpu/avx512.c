@@ -140,6 +140,12 @@ TW_INLINE wide wide_fma(wide a, wide b, wide c)
     return _mm512_fmadd_pd(a, b, c);
 }
 
+TW_INLINE double add_lanes(wide a)
+{
+    __m256d half = _mm512_castpd512_pd256(a) + _mm512_extractf64x4_pd(a, 1);
+    return (half[0] + half[2]) + (half[1] + half[3]);
+}
+
 TW_INLINE wide widen(const float *from)
 {
     return _mm512_cvtps_pd(_mm256_loadu_ps(from));

@@ -150,11 +150,11 @@ static uint32_t find_peak_bits(const float *values, size_t count)
     tw_real peaks = tw_splat(0);
     for (size_t i = 0; i < count; i += TW_LANES)
         peaks = larger_bits(peaks, tw_abs(load(values + i)));
-    uint32_t lanes[TW_LANES];
-    memcpy(lanes, &peaks, sizeof lanes);
+    float lanes[TW_LANES];
+    store(lanes, peaks);
     uint32_t peak = 0;
     for (size_t lane = 0; lane < TW_LANES; lane++)
-        peak = lanes[lane] > peak ? lanes[lane] : peak;
+        peak = (uint32_t)tw_max(peak, tw_float_bits(lanes[lane]));
     return peak;
 }
 

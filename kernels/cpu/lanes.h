@@ -5,7 +5,8 @@
  *   load, store, and the same with _bf16, _f16 and _int8: whole vectors, at any address
  *   load_first, store_first: the first n lanes, with the others read as zero
  *   round_even; larger_bits, which compares bits as integers
- *   wide, of WIDE_LANES doubles: wide_splat, wide_fma, and widen and narrow from and to floats */
+ *   wide, of WIDE_LANES doubles: wide_splat, wide_fma, widen and narrow from and to floats,
+ *   and add_lanes, which adds the upper half to the lower until one is left */
 #pragma once
 #include "base/dtype.h"
 #include "base/sizes.h"
@@ -64,13 +65,12 @@ TW_INLINE void store_typed(void *array, tw_dtype type, size_t at, tw_real value,
  * whatever the width of a vector, and end here: so every set adds in the same order. */
 TW_INLINE double add_totals(const wide *totals, size_t count)
 {
-    double values[32];
-    memcpy(values, totals, count * sizeof *values);
-    UNROLLED
-    for (size_t half = count / 2; half > 0; half /= 2)
+    wide sums[32 / WIDE_LANES];
+    memcpy(sums, totals, count * sizeof(double));
+    for (size_t half = count / WIDE_LANES / 2; half > 0; half /= 2)
         for (size_t i = 0; i < half; i++)
-            values[i] += values[i + half];
-    return values[0];
+            sums[i] += sums[i + half];
+    return add_lanes(sums[0]);
 }
 
 #ifdef TW_LANES /* a SIMD set */

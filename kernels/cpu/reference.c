@@ -76,6 +76,11 @@ TW_INLINE wide wide_fma(wide a, wide b, wide c)
     return fma(a, b, c);
 }
 
+TW_INLINE double add_lanes(wide a)
+{
+    return a;
+}
+
 TW_INLINE wide widen(const float *from)
 {
     return *from;

@@ -3,7 +3,7 @@
 #pragma once
 #include "kernels/cpu/lanes.h"
 
-enum { GRAM_TOTALS = 8, GRAM_ROWS = 2, GRAM_COLS = 4 };
+enum { GRAM_TOTALS = 8, GRAM_ROWS = WIDE_LANES == 8 ? 4 : 2, GRAM_COLS = 4 };
 
 /* Columns `a` against columns `b`. A narrow vector takes the running totals a few at a time. */
 static void gram_block(const float *const *a, const float *const *b, size_t length,
