@@ -14,7 +14,9 @@ enum {
     MAX_TASKS = 1024,
     TASK_ELEMENTS = 1 << 17,
     SHARED_ELEMENTS = 1 << 17, /* less work than this is not worth waking a thread */
-    STRIP_Q_FLOATS = 1 << 16,  /* of q under one strip of columns, to stay in the second cache */
+    /* A strip's part of q, and its rows in flight, must stay in the second-level cache. */
+    STRIP_Q_FLOATS = 1 << 16,
+    STRIP_COLS = 4096,
 };
 
 typedef struct {
@@ -86,9 +88,11 @@ static void add_flat(cpu *self, task t, size_t count)
     add_tiles(self, t, 1, count, (tw_tile){.rows = 1, .cols = TASK_ELEMENTS});
 }
 
+/* Equal strips of whole patches. */
 static size_t strip_cols(size_t cols, size_t rank)
 {
-    return tw_min(cols, tw_round_up(STRIP_Q_FLOATS / tw_max(rank, 1), 192));
+    size_t most = tw_min(STRIP_Q_FLOATS / tw_max(rank, 1), STRIP_COLS);
+    return cols <= most ? cols : tw_round_up(tw_div_up(cols, tw_div_up(cols, most)), 96);
 }
 
 /* Bands have whole cache lines of p, and enough rows to repay the loading of q. */

@@ -54,17 +54,20 @@ TW_INLINE void step_lines(formula_fn *formula, const tw_step_op *shared, const p
 
 TW_INLINE void step_patch(formula_fn *formula, const tw_step_op *op, const patch *grads)
 {
-    /* The usual cases are those of the optimizers' defaults. */
+    /* The common cases get loops of their own, in the SIMD sets. */
     uint32_t slots = op->scalars.slots;
-    bool usual = TW_LANES > 1 && op->scalars.flags == 0;
-    if (usual && slots == 3)
+    uint32_t flags = op->scalars.flags;
+    bool simd = TW_LANES > 1;
+    if (simd && slots == 3 && flags == 0)
         step_lines(formula, op, grads, 3, 0);
-    else if (usual && slots == 1)
-        step_lines(formula, op, grads, 1, 0);
-    else if (usual && slots == 0)
+    else if (simd && slots == 7 && flags == 0)
+        step_lines(formula, op, grads, 7, 0);
+    else if (simd && slots == 0 && flags == 0)
         step_lines(formula, op, grads, 0, 0);
+    else if (simd && slots == 1)
+        step_lines(formula, op, grads, 1, flags);
     else
-        step_lines(formula, op, grads, slots, op->scalars.flags);
+        step_lines(formula, op, grads, slots, flags);
 
     size_t cols = grads->cols;
     for (size_t i = cols - cols % LINE_FLOATS; i < cols; i += TW_LANES)

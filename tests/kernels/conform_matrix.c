@@ -195,6 +195,7 @@ static const char *const optimizers[] = {
     "sgd:momentum=0.9,nesterov=1",
     "adam:weight_decay=0.1,amsgrad=1,beta1=0.3",
     "adamw",
+    "adamw:amsgrad=1",
     "adagrad:lr_decay=0.1,initial_accumulator_value=0.5",
     "adadelta:weight_decay=0.1",
     "adamax:maximize=1",
