@@ -3,12 +3,15 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/mount.h>
+#include <sys/socket.h>
 #include <sys/statvfs.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "tests/node/members.h"
 #include "tests/test.h"
+#include "worker/node/meeting.h"
 
 enum { OTHER_USER = 65534 };
 
@@ -251,6 +254,34 @@ static void two_members_cannot_share_a_rank(void **state)
     party_check(p, TW_MISMATCH, "two workers of a node claim rank 5 (local rank 1)");
 }
 
+static tw_status die_while_waiting(member *self, tw_error *err)
+{
+    (void)self, (void)err;
+    timer_t timer;
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL};
+    timer_create(CLOCK_MONOTONIC, &event, &timer);
+    timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_sec = 1}, NULL);
+    return TW_OK;
+}
+
+static tw_status come_late_and_die(member *self, tw_error *err)
+{
+    TW_TRY(come_late(self, err));
+    return die_while_waiting(self, err);
+}
+
+static void a_member_that_dies_before_all_have_come_is_named(void **state)
+{
+    (void)state;
+    for (size_t late = 0; late < 2; late++) {
+        party *p = party_create(3, NULL, NULL);
+        p->size = 2;
+        p->members[1].prepare = late ? come_late_and_die : die_while_waiting;
+        p->members[0].prepare = late ? NULL : come_late;
+        party_check(p, TW_UNAVAILABLE, "rank 5 (process");
+    }
+}
+
 static void members_must_agree_on_the_size(void **state)
 {
     (void)state;
@@ -282,22 +313,50 @@ static void need(bool allowed, const char *what)
     }
 }
 
-static tw_status come_late_as_another_user(member *self, tw_error *err)
+static void become(uid_t user)
 {
-    if (setuid(OTHER_USER) != 0)
-        return tw_fail(err, TW_DENIED, "setuid: %s", strerror(errno));
-    return come_late(self, err);
+    need(seteuid(user) == 0, "change user");
 }
 
-static void another_user_with_the_same_key_does_not_join(void **state)
+/* Returns how many bytes the host sends to a caller who is `user`. */
+static ssize_t call_as(uid_t user, const tw_meeting *host, const void *name, socklen_t name_bytes)
+{
+    int caller = socket(AF_UNIX, SOCK_STREAM, 0);
+    become(user);
+    assert_int_equal(connect(caller, name, name_bytes), 0);
+    become(0);
+    tw_meeting_serve(host, 1000);
+    char byte;
+    ssize_t received = read(caller, &byte, 1);
+    close(caller);
+    return received;
+}
+
+static void another_user_can_neither_join_nor_host(void **state)
 {
     (void)state;
-    need(seteuid(OTHER_USER) == 0 && seteuid(0) == 0, "change user");
-    party *p = party_create(2, NULL, NULL);
-    p->members[0].config.timeout_ms = 1000;
-    p->members[1].config.timeout_ms = 300;
-    p->members[1].prepare = come_late_as_another_user;
-    party_check(p, TW_UNAVAILABLE, "timed out");
+    become(0);
+    tw_error err;
+    tw_meeting meeting;
+    party *p = party_create(1, NULL, NULL);
+    assert_ok(tw_meeting_enter(&meeting, p->key, 4096, 1000, &err));
+    struct sockaddr_storage name;
+    socklen_t name_bytes = sizeof name;
+    assert_int_equal(getsockname(meeting.listener, (struct sockaddr *)&name, &name_bytes), 0);
+    assert_int_equal(call_as(0, &meeting, &name, name_bytes), 1);
+    assert_int_equal(call_as(OTHER_USER, &meeting, &name, name_bytes), 0);
+    close(meeting.listener);
+    close(meeting.memory);
+
+    int other = socket(AF_UNIX, SOCK_STREAM, 0);
+    become(OTHER_USER);
+    assert_int_equal(bind(other, (struct sockaddr *)&name, name_bytes), 0);
+    assert_int_equal(listen(other, 1), 0);
+    become(0);
+    assert_fails(tw_meeting_enter(&meeting, p->key, 4096, 1000, &err), TW_DENIED,
+                 "held by user 65534");
+    close(other);
+    party_destroy(p);
 }
 
 /* Only this process and its children see the new mount. */
@@ -353,10 +412,11 @@ int main(void)
         cmocka_unit_test(a_frozen_member_is_named_and_told),
         cmocka_unit_test(an_interrupt_ends_a_wait),
         cmocka_unit_test(members_that_never_come_are_named),
+        cmocka_unit_test(a_member_that_dies_before_all_have_come_is_named),
         cmocka_unit_test(two_members_cannot_share_a_rank),
         cmocka_unit_test(members_must_agree_on_the_size),
         cmocka_unit_test(members_must_agree_on_the_kind_of_device),
-        cmocka_unit_test(another_user_with_the_same_key_does_not_join),
+        cmocka_unit_test(another_user_can_neither_join_nor_host),
         cmocka_unit_test(too_small_a_dev_shm_is_an_error),
         cmocka_unit_test(nothing_is_left_when_all_are_killed),
     };
