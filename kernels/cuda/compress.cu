@@ -73,7 +73,7 @@ static __global__ void __launch_bounds__(THREADS, 2) project_kernel(tw_work work
     for (uint32_t first_rank = 0; first_rank < op.rank; first_rank += RANKS) {
         float sums[PROJECT_SUMS] = {};
         for (uint32_t first = slab * item.slab_length; first < end; first += TILE_LENGTH) {
-            load_tile(q, item.in, first_rank, first);
+            tile_part<TILE_QUADS>(item.in, first_rank, first).put(q);
             __syncthreads();
             for (uint32_t j = lane_index(); j < TILE_QUADS && first + 4 * j < end; j += WARP) {
                 quad m[PROJECT_ROWS] = {};
@@ -142,7 +142,7 @@ static __global__ void __launch_bounds__(THREADS, 2) backproject_kernel(tw_work 
 
     quad sums[RANKS] = {};
     for (uint32_t first = slab * item.slab_length; first < end; first += TILE_LENGTH) {
-        load_tile(p, item.in, first_rank, first);
+        tile_part<TILE_QUADS>(item.in, first_rank, first).put(p);
         __syncthreads();
         for (uint32_t row = warp_index() * BACKPROJECT_ROWS; row < TILE_LENGTH && first + row < end;
              row += WARPS * BACKPROJECT_ROWS) {

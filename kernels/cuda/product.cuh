@@ -29,15 +29,17 @@ template <int ROWS> struct product_tile {
 
     /* Adds this thread's patch of p q^T to `sums`: one fused multiply-add per column of the
      * factors, in their order, as on the CPU. The whole block calls it. */
-    __device__ __forceinline__ void add(quad (&sums)[ROWS], const factor &p, const factor &q) const
+    __device__ __forceinline__ void add(quad (&sums)[ROWS], const factor p, const factor q) const
     {
         __shared__ quad p_tile[RANKS][WARPS * ROWS / 4];
         __shared__ quad q_tile[RANKS][WARP];
         for (uint32_t first_rank = 0; first_rank < p.rank; first_rank += RANKS) {
+            const tile_part<WARPS * ROWS / 4> p_part(p, first_rank, first_row);
+            const tile_part<WARP> q_part(q, first_rank, first_col);
             if (first_rank > 0)
                 __syncthreads();
-            load_tile(p_tile, p, first_rank, first_row);
-            load_tile(q_tile, q, first_rank, first_col);
+            p_part.put(p_tile);
+            q_part.put(q_tile);
             __syncthreads();
             TW_UNROLL
             for (int k = 0; k < RANKS; k++) {

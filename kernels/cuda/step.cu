@@ -43,7 +43,11 @@ static __global__ void __launch_bounds__(THREADS, 3) step_kernel(tw_work work)
     const tw_step_op &op = item.op;
     const step_tile tile(block, op.cols);
     const auto mine = tile.mine(op.cols, item.elements);
+    /* Read now, so that no load of an array has to wait for its address behind another. */
     const uint32_t slots = op.scalars.slots;
+    float *const states[TW_MAX_SLOTS] = {op.slots[0], op.slots[1], op.slots[2]};
+    static_assert(TW_MAX_SLOTS == 3, "each slot is named above");
+    const factor p = item.p, q = item.q;
 
     /* Everything is loaded first, so that it arrives while the product is being formed. */
     step_arrays arrays = {};
@@ -51,11 +55,11 @@ static __global__ void __launch_bounds__(THREADS, 3) step_kernel(tw_work work)
     TW_UNROLL
     for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
         if (slots >> slot & 1)
-            load(arrays.slots[slot], op.slots[slot], mine);
-    if (op.rank == 0)
+            load(arrays.slots[slot], states[slot], mine);
+    if (p.rank == 0)
         load(arrays.grad, op.grad, mine);
     else
-        tile.add(arrays.grad, item.p, item.q);
+        tile.add(arrays.grad, p, q);
     scale(arrays.grad, op.grad_scale);
 
 #define APPLY(name)                                                                                \
@@ -70,7 +74,7 @@ static __global__ void __launch_bounds__(THREADS, 3) step_kernel(tw_work work)
     TW_UNROLL
     for (int slot = 0; slot < TW_MAX_SLOTS; slot++)
         if (slots >> slot & 1)
-            store(op.slots[slot], mine, arrays.slots[slot]);
+            store(states[slot], mine, arrays.slots[slot]);
     if (op.rounded)
         store_as(op.rounded, op.rounded_type, mine, arrays.weights);
 }
