@@ -37,3 +37,6 @@ tw_add_emulated_plugin(tw_emulated_cuda thinwire_cuda ${TW_EMULATED} ${TW_CUDA_S
 add_subdirectory(nccl)
 tw_add_emulated_plugin(tw_emulated_worker_cuda thinwire-worker-cuda ${TW_EMULATED}
   ${TW_WORKER_CUDA_SOURCES})
+# Loaded with the plugin, so that its dlopen() by name finds this whatever the search path.
+target_link_libraries(tw_emulated_worker_cuda PRIVATE tw_emulated_cublas)
+target_link_options(tw_emulated_worker_cuda PRIVATE LINKER:--no-as-needed)
