@@ -10,6 +10,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static tw_log_fn *sink;
 static void *sink_context;
 static const char *name = "thinwire";
+static tw_log_level lowest = TW_LOG_INFO;
 
 void tw_log_redirect(tw_log_fn *fn, void *context)
 {
@@ -22,6 +23,11 @@ void tw_log_redirect(tw_log_fn *fn, void *context)
 void tw_log_name(const char *program)
 {
     name = program;
+}
+
+void tw_log_from(tw_log_level level)
+{
+    lowest = level;
 }
 
 void tw_log(tw_log_level level, const char *format, ...)
@@ -40,6 +46,6 @@ void tw_log(tw_log_level level, const char *format, ...)
 
     if (fn)
         fn(context, level, line);
-    else if (level != TW_LOG_DEBUG)
+    else if (level >= lowest)
         fprintf(stderr, "%s: %s\n", name, line);
 }

@@ -2,8 +2,11 @@
 #pragma once
 #include "base/error.h"
 
-/* Control characters are escaped. The default sink drops TW_LOG_DEBUG lines. */
+/* Control characters are escaped. */
 TW_PRINTF(2) void tw_log(tw_log_level level, const char *format, ...);
 
 /* The default sink starts each line with this static string; "thinwire" until it is set. */
 void tw_log_name(const char *program);
+
+/* The default sink drops lines below this level; TW_LOG_INFO until it is set. */
+void tw_log_from(tw_log_level level);

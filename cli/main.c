@@ -40,7 +40,7 @@ int main(int argc, char **argv)
         return TW_EXIT_OK;
     }
     if (is_either(argv[1], "--version", "-V")) {
-        puts("thinwire " TW_CLI_VERSION);
+        puts("thinwire " TW_VERSION);
         return TW_EXIT_OK;
     }
     for (size_t i = 0; i < TW_COUNT(COMMANDS); i++) {

@@ -136,7 +136,7 @@ int tw_command_run(int argc, char **argv)
     tw_launch launch = {.server_program = server, .workers = 2, .shards = 1, .per_node = 1};
     tw_error err;
 
-    int first = tw_command_parse(&syntax, argc, argv, &launch);
+    int first = tw_arguments_parse(&syntax, argc, argv, &launch);
     if (first == argc)
         tw_log(TW_LOG_ERROR, "no command was given, as in 'thinwire run -- python train.py'");
     if (first < 0 || first == argc)

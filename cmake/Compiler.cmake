@@ -14,6 +14,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 add_compile_definitions(_GNU_SOURCE)
+add_compile_definitions("$<$<COMPILE_LANGUAGE:C>:TW_VERSION=\"${PROJECT_VERSION}\">")
 
 # A compiler that fuses a * b + c by itself would make replicas on different machines drift apart.
 set(c_flags -ffp-contract=off -fno-math-errno -Wall -Wextra -Wpedantic -Wshadow -Wvla -Wformat=2

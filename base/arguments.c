@@ -1,4 +1,4 @@
-#include "cli/command.h"
+#include "base/arguments.h"
 
 #include "base/log.h"
 
@@ -37,7 +37,7 @@ static error_t on_key(int key, char *text, struct argp_state *state)
     return ARGP_ERR_UNKNOWN;
 }
 
-int tw_command_parse(const tw_syntax *syntax, int argc, char **argv, void *settings)
+int tw_arguments_parse(const tw_syntax *syntax, int argc, char **argv, void *settings)
 {
     const struct argp argp = {.options = syntax->options,
                               .parser = on_key,
