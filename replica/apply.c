@@ -155,6 +155,7 @@ static tw_status decode_factors(tw_replica *replica, tw_error *err)
             if (replica->blocks[id].start_for != replica->step + 1)
                 return tw_fail(err, TW_INVALID, "got factors before start_step");
             tw_basis_stage(replica, id);
+            replica->blocks[id].to_deflate = true;
         }
     }
     for (size_t id = 0; id < description->block_count; id++) {

@@ -51,7 +51,7 @@ static void derive(const tw_replica *replica, tw_factor factor, const void *basi
 {
     const tw_description *description = replica->description;
     if (description->settings->warm_start)
-        tw_factor_mean(replica->kernels, factor, description->wire, &basis, 1, 1);
+        tw_factor_decode(replica->kernels, factor, description->wire, basis);
     else
         memset(factor.values, 0, factor_bytes(factor));
     /* Zero columns, as in the first step, are drawn afresh from the seed. */
@@ -114,7 +114,7 @@ tw_status tw_basis_deflate(tw_replica *replica, tw_error *err)
     size_t count = tw_replica_block_count(replica);
 
     for (size_t id = 0; staged && id < count; id++) {
-        if (replica->blocks[id].update.left) {
+        if (replica->blocks[id].to_deflate) {
             tw_factor y = host_y(replica, id);
             tw_batch_to_host(&replica->batch, y.values, tw_basis_roles(replica, id).y,
                              factor_bytes(y));
@@ -122,8 +122,9 @@ tw_status tw_basis_deflate(tw_replica *replica, tw_error *err)
     }
     TW_TRY(tw_batch_sync(&replica->batch, err));
     for (size_t id = 0; id < count; id++) {
-        if (!replica->blocks[id].update.left)
+        if (!replica->blocks[id].to_deflate)
             continue;
+        replica->blocks[id].to_deflate = false;
         tw_factor y = host_y(replica, id);
         tw_factor_deflate(replica->kernels, y, tw_basis_p(replica, id), replica->host_scratch);
         if (staged)

@@ -34,5 +34,5 @@ tw_factor tw_basis_p(const tw_replica *replica, size_t block);
 /* Queues the copy of a prepared `start` into the scratch factors. */
 void tw_basis_stage(tw_replica *replica, size_t block);
 
-/* One round only: takes P P^T Y out of Y in the scratch of each block that has update.left. */
+/* One round only: takes P P^T Y out of Y in each block that is marked `to_deflate`. */
 tw_status tw_basis_deflate(tw_replica *replica, tw_error *err);

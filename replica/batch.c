@@ -139,7 +139,10 @@ tw_copy_op tw_convert_op(void *to, tw_dtype to_type, const void *from, tw_dtype 
         count *= tw_dtype_bytes(to_type);
         to_type = from_type = TW_U8;
     }
-    return (tw_copy_op){
-        .to = to, .from = from, .count = count, .to_type = to_type, .from_type = from_type,
-        .scale = 1};
+    return (tw_copy_op){.to = to,
+                        .from = from,
+                        .count = count,
+                        .to_type = to_type,
+                        .from_type = from_type,
+                        .scale = 1};
 }

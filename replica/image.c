@@ -61,7 +61,8 @@ tw_status tw_images_take(tw_images *images, tw_replica *replica, const tw_pb_fet
     for (size_t i = 0; i < what->n_blocks; i++) {
         images->images[i] = describe(replica, what->blocks[i], what, for_upload);
         images->list[i] = &images->images[i];
-        total += tw_image_bytes(description, &description->blocks[what->blocks[i]], images->list[i]);
+        total +=
+            tw_image_bytes(description, &description->blocks[what->blocks[i]], images->list[i]);
     }
     images->payload = tw_buffer_create(total);
     if (!images->payload)
@@ -70,7 +71,8 @@ tw_status tw_images_take(tw_images *images, tw_replica *replica, const tw_pb_fet
     uint8_t *bytes = images->payload->data;
     for (size_t i = 0; i < what->n_blocks; i++) {
         write_image(replica, what->blocks[i], images->list[i], bytes);
-        bytes += tw_image_bytes(description, &description->blocks[what->blocks[i]], images->list[i]);
+        bytes +=
+            tw_image_bytes(description, &description->blocks[what->blocks[i]], images->list[i]);
     }
     return tw_batch_sync(&replica->batch, err);
 }
@@ -135,8 +137,8 @@ tw_status tw_image_load(tw_replica *replica, size_t block, const tw_pb_image *im
         state->start_for = 0;
     }
     if (image->has_state && with_state)
-        TW_TRY(load_state(replica, block, image, bytes + (image->has_weights ? array_bytes : 0),
-                          err));
+        TW_TRY(
+            load_state(replica, block, image, bytes + (image->has_weights ? array_bytes : 0), err));
     if (!image->has_weights)
         return TW_OK;
 

@@ -58,8 +58,9 @@ tw_status tw_intent_check(const tw_description *description, uint64_t step,
     if (founds == (description != NULL))
         return tw_fail(err, TW_INVALID, "the first call, and only that, must create the job");
     if (intent->step != step && !(intent->op == TW_OP(UPLOAD) && intent->restores_step))
-        return tw_fail(err, TW_MISMATCH, "a call for step %" PRIu64 " reached a job at step %" PRIu64,
-                       intent->step, step);
+        return tw_fail(err, TW_MISMATCH,
+                       "a call for step %" PRIu64 " reached a job at step %" PRIu64, intent->step,
+                       step);
     if (intent->tensor_count != tensor_count)
         return tw_fail(err, TW_MISMATCH, "a call for %u tensors reached a job that has %zu",
                        intent->tensor_count, tensor_count);
@@ -70,8 +71,8 @@ tw_status tw_intent_check(const tw_description *description, uint64_t step,
 
 /* ---- Two intents ---- */
 
-TW_PRINTF(4) static bool note(tw_difference *out, const char *a, const char *b, const char *subject,
-                              ...)
+TW_PRINTF(4)
+static bool note(tw_difference *out, const char *a, const char *b, const char *subject, ...)
 {
     va_list args;
     va_start(args, subject);
@@ -108,7 +109,8 @@ static bool settings_differ(const tw_pb_settings *a, const tw_pb_settings *b, tw
                            b->error_feedback, "true", "false") ||
            switches_differ(out, "the compression's warm_start", a->warm_start, b->warm_start,
                            "true", "false") ||
-           switches_differ(out, "the compression's dither", a->dither, b->dither, "true", "false") ||
+           switches_differ(out, "the compression's dither", a->dither, b->dither, "true",
+                           "false") ||
            switches_differ(out, "the compression's batched", a->batched, b->batched, "true",
                            "false") ||
            switches_differ(out, "the compression's one_round", a->one_round, b->one_round, "true",

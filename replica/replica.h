@@ -38,6 +38,8 @@ typedef struct {
     uint64_t start_for; /* one more than the step that `start` is for; 0 if for none */
     float *p, *q;       /* scratch on the device */
 
+    bool to_deflate;
+
     tw_update update;
 } tw_block_state;
 

@@ -1,0 +1,63 @@
+/* server/applier.h: a shard's replica, worked on in the background so that rounds come first.
+ * Turns are applied, and copies taken, in the order asked. One thread calls these functions. */
+#pragma once
+#include "base/lane.h"
+#include "proto/turn.h"
+#include "replica/replica.h"
+
+/* A turn does not open while more than this many earlier ones are still to be applied. */
+enum { TW_MAX_APPLY_LAG = 2 };
+
+typedef struct tw_applier tw_applier;
+
+/* A Begin that brought a probe. `sender` is the caller's name for whoever sent it. */
+typedef struct {
+    uint64_t sender;
+    tw_message begin;
+    bool differs; /* the verdict */
+} tw_witness;
+
+/* One piece of work: a turn to apply, or else a Fetch to answer. */
+typedef struct tw_chore {
+    tw_task task;
+    tw_applier *applier;
+
+    tw_turn turn;
+    tw_witness *witnesses;
+    size_t witness_count, witness_room;
+
+    tw_message request;
+    uint64_t sender;
+
+    /* Results. */
+    tw_error error;                                  /* its status is TW_OK if all went well */
+    tw_message copy;                                 /* if `request` is a Fetch */
+    uint64_t took_us;                                /* to apply the turn */
+    char stray_tensor[TW_MAX_TENSOR_NAME_BYTES + 1]; /* the first that a witness differs in */
+
+    /* For the caller's own queue, until it posts the chore. */
+    struct tw_chore *next;
+    uint64_t after_records, after_turns;
+} tw_chore;
+
+/* Takes over the replica and its device, also when it fails. `wake` is as in tw_lane_config. */
+tw_status tw_applier_create(tw_replica *replica, void (*wake)(void *), void *context,
+                            tw_applier **applier, tw_error *err);
+
+/* Abandons the chores that have not started. Accepts NULL. */
+void tw_applier_destroy(tw_applier *applier);
+
+/* Chores are reused. Gives an empty one, or NULL if memory ran out. */
+tw_chore *tw_applier_chore(tw_applier *applier);
+void tw_applier_recycle(tw_applier *applier, tw_chore *chore);
+
+void tw_applier_post(tw_applier *applier, tw_chore *chore);
+
+/* The oldest chore if it is done, else NULL. */
+tw_chore *tw_applier_collect(tw_applier *applier);
+
+/* Turns before this one have been applied and collected. */
+uint64_t tw_applier_turn(const tw_applier *applier);
+
+/* Its warm start may be read while no turn is posted; nothing else of it may be touched. */
+const tw_replica *tw_applier_replica(const tw_applier *applier);

@@ -1,0 +1,203 @@
+#include "server/gate.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "replica/intent.h"
+#include "server/applier.h"
+
+/* Once two workers disagree, the rest get this long to arrive, so that every shard names the same
+ * two. It cannot be "until all are here": they may disagree on how many there are. */
+static const uint64_t GATHER_MS = 2000;
+
+enum { NOBODY = TW_MAX_WORKERS };
+
+bool tw_gate_arrived(const void *rounds, uint32_t rank)
+{
+    return tw_rounds_begun(rounds, rank) != NULL;
+}
+
+static bool differ(const tw_rounds *rounds, uint32_t a, uint32_t b, tw_difference *difference)
+{
+    return tw_intents_differ(rounds->ledger.description, tw_rounds_begun(rounds, a)->intent,
+                             tw_rounds_begun(rounds, b)->intent, difference);
+}
+
+void tw_gate_compare(tw_rounds *rounds, uint32_t rank, uint64_t now_ms)
+{
+    tw_difference difference;
+    for (uint32_t other = 0; other < rounds->roster.count; other++) {
+        if (other == rank || !tw_rounds_begun(rounds, other))
+            continue;
+        if (!rounds->discord_since_ms && differ(rounds, other, rank, &difference))
+            rounds->discord_since_ms = now_ms;
+        return;
+    }
+}
+
+/* The lowest rank that has begun and was already at work, else the lowest that has begun. */
+static uint32_t find_reference(const tw_rounds *rounds)
+{
+    uint32_t lowest = NOBODY;
+    for (uint32_t rank = 0; rank < rounds->roster.count; rank++) {
+        if (!tw_rounds_begun(rounds, rank))
+            continue;
+        if (!rounds->roster.members[rank].newcomer)
+            return rank;
+        lowest = (uint32_t)tw_min(lowest, rank);
+    }
+    return lowest;
+}
+
+/* A newcomer that differs from those already at work fails alone; otherwise all fail. */
+static bool find_discord(const tw_rounds *rounds, tw_decision *decision)
+{
+    const tw_member *members = rounds->roster.members;
+    uint32_t reference = find_reference(rounds);
+    tw_difference difference;
+
+    for (uint32_t rank = 0; rank < rounds->roster.count; rank++) {
+        if (rank == reference || !tw_rounds_begun(rounds, rank) ||
+            !differ(rounds, reference, rank, &difference))
+            continue;
+        decision->rank = rank;
+        if (members[rank].newcomer && !members[reference].newcomer) {
+            decision->action = TW_EXPEL;
+            tw_job_disagrees(&difference, rank, &decision->error);
+        } else {
+            decision->action = TW_FAIL;
+            tw_ranks_disagree(&difference, reference, rank, &decision->error);
+        }
+        return true;
+    }
+    return false;
+}
+
+static bool has_gathered(const tw_rounds *rounds, uint64_t now_ms)
+{
+    if (!rounds->discord_since_ms || now_ms < rounds->discord_since_ms + GATHER_MS)
+        return false;
+    /* A worker that is still computing decides who is right. */
+    for (uint32_t rank = 0; rank < rounds->roster.count; rank++) {
+        const tw_member *member = &rounds->roster.members[rank];
+        if (member->connected && !member->newcomer && member->standing == TW_STANDING(ACTIVE) &&
+            !tw_rounds_begun(rounds, rank))
+            return false;
+    }
+    return true;
+}
+
+/* The id that rank 0 chose, as it or somebody who saw it at another shard has brought it. */
+static uint64_t find_job_id(const tw_rounds *rounds)
+{
+    for (uint32_t rank = 0; rank < rounds->roster.count; rank++) {
+        const tw_pb_begin *begin = tw_rounds_begun(rounds, rank);
+        if (begin && begin->intent->founding->job_id)
+            return begin->intent->founding->job_id;
+    }
+    return 0;
+}
+
+static uint64_t plan_bytes(const tw_plan *plan)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < plan->part_count; i++)
+        bytes += plan->parts[i].bytes;
+    return bytes;
+}
+
+uint64_t tw_job_most_bytes(const tw_description *description, uint32_t shard)
+{
+    tw_pb_intent first = TW_INIT(INTENT), upload = TW_INIT(INTENT);
+    upload.op = TW_OP(UPLOAD);
+    uint64_t step_bytes = plan_bytes(tw_plan_find(description, &first, shard));
+    uint64_t upload_bytes =
+        description->has_optimizer ? plan_bytes(tw_plan_find(description, &upload, shard)) : 0;
+    return tw_replica_most_bytes(description, shard) +
+           tw_max(upload_bytes, (TW_MAX_APPLY_LAG + 1) * step_bytes) + step_bytes;
+}
+
+static tw_status check_growth(const tw_ledger *ledger, const tw_pb_intent *intent,
+                              uint64_t memory_bytes, tw_error *err)
+{
+    tw_description *grown;
+    TW_TRY(tw_description_grow(ledger->description, intent, ledger->turn, &grown, err));
+    uint64_t need =
+        ledger->shard < grown->shard_count ? tw_job_most_bytes(grown, ledger->shard) : 0;
+    tw_description_destroy(grown);
+    if (need > memory_bytes)
+        return tw_fail(err, TW_EXHAUSTED,
+                       "the job needs %" PRIu64 " MiB on shard %u, where the memory limit "
+                       "(--max-memory) leaves %" PRIu64 " MiB",
+                       tw_div_up(need, TW_MIB), ledger->shard, memory_bytes / TW_MIB);
+    return TW_OK;
+}
+
+/* Fills in who takes part. Returns the intent of the lowest of them. */
+static const tw_pb_intent *list_participants(tw_rounds *rounds, tw_pb_opened *opened)
+{
+    const tw_pb_intent *intent = NULL;
+    for (uint32_t rank = 0; rank < rounds->roster.count; rank++) {
+        const tw_pb_begin *begin = tw_rounds_begun(rounds, rank);
+        if (!begin)
+            continue;
+        for (size_t i = 0; i < begin->n_abstainers; i++)
+            opened->abstainers[opened->n_abstainers++] = begin->abstainers[i];
+        if (begin->contributors == 0)
+            continue;
+        opened->participants.data[rank / 8] |= 1U << rank % 8;
+        opened->participants.len = rank / 8 + 1;
+        opened->contributors += begin->contributors;
+        intent = intent ? intent : begin->intent;
+    }
+    return intent ? intent : tw_rounds_begun(rounds, find_reference(rounds))->intent;
+}
+
+static tw_status open_turn(tw_rounds *rounds, uint64_t memory_bytes, tw_message *record,
+                           tw_error *err)
+{
+    const tw_ledger *ledger = &rounds->ledger;
+    uint8_t participants[TW_MAX_WORKERS / 8] = {0};
+    if (!tw_list_reserve(&rounds->abstainers, &rounds->abstainer_room, rounds->roster.count,
+                         sizeof(uint32_t)))
+        return tw_no_memory(err);
+
+    tw_pb_opened opened = TW_INIT(OPENED);
+    opened.turn = ledger->turn;
+    opened.participants.data = participants;
+    opened.abstainers = rounds->abstainers;
+    tw_pb_intent intent = *list_participants(rounds, &opened);
+    opened.intent = &intent;
+    opened.reply_count =
+        tw_plan_reply_count(tw_plan_find(ledger->description, &intent, ledger->shard));
+
+    tw_pb_founding founding;
+    if (!ledger->description) {
+        founding = *intent.founding;
+        founding.job_id = find_job_id(rounds);
+        intent.founding = &founding;
+    }
+    if (intent.op == TW_OP(DESCRIBE))
+        TW_TRY(check_growth(ledger, &intent, memory_bytes, err));
+    return tw_message_create(TW_KIND(OPENED), &opened, NULL, record, err);
+}
+
+void tw_gate_decide(tw_rounds *rounds, const tw_circumstances *now, tw_decision *decision)
+{
+    if (rounds->begun_count == 0 || !now->may_open)
+        return;
+    tw_attendance attendance = {tw_gate_arrived, rounds, now->now_ms};
+    bool settled = (rounds->ledger.description || find_job_id(rounds)) &&
+                   tw_roster_settle(&rounds->roster, &attendance);
+    if (!settled && !has_gathered(rounds, now->now_ms))
+        return;
+    if (find_discord(rounds, decision))
+        return;
+    rounds->discord_since_ms = 0;
+    if (settled) {
+        tw_status status =
+            open_turn(rounds, now->memory_bytes, &decision->record, &decision->error);
+        decision->action = status == TW_OK ? TW_RECORD : TW_FAIL;
+    }
+}

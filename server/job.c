@@ -1,0 +1,440 @@
+#include "server/job.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/log.h"
+#include "proto/payload.h"
+#include "server/admission.h"
+#include "server/chores.h"
+#include "server/gate.h"
+#include "server/watch.h"
+
+void tw_job_log(const tw_job *job, tw_log_level level, const char *format, ...)
+{
+    char text[sizeof(tw_error)];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof text, format, args);
+    va_end(args);
+    tw_log(level, "job %s: %s", job->name, text);
+}
+
+/* ---- Coming and going ---- */
+
+tw_status tw_job_create(tw_host *host, const char *name, tw_job **job, tw_error *err)
+{
+    *job = calloc(1, sizeof **job);
+    if (!*job)
+        return tw_no_memory(err);
+    (*job)->host = host;
+    snprintf((*job)->name, sizeof(*job)->name, "%s", name);
+    return TW_OK;
+}
+
+static void wake(void *net)
+{
+    tw_net_wake(net);
+}
+
+static tw_status open_journal(tw_job *job, const char *folder, const tw_recovery *recovery,
+                              tw_error *err)
+{
+    tw_journal_config config = {folder, job->host->min_journal_bytes, wake, job->host->net};
+    return tw_journal_open(&config, recovery, &job->journal, err);
+}
+
+/* The largest push there can be: a part of either plan, as images with every state array. */
+static size_t largest_payload(const tw_description *description, uint32_t shard)
+{
+    size_t largest = 0;
+    for (size_t compressed = 0; compressed < 2; compressed++) {
+        const tw_plan *plan = &description->plans[2 * (size_t)shard + compressed];
+        for (const tw_part *part = plan->parts; part != plan->parts + plan->part_count; part++) {
+            size_t bytes = part->bytes;
+            for (size_t i = 0; i < part->block_count && !compressed; i++) {
+                const tw_block *block = &description->blocks[part->blocks[i]];
+                bytes +=
+                    TW_MAX_SLOTS * (size_t)block->weight_bytes + tw_basis_bytes(description, block);
+            }
+            largest = tw_max(largest, bytes);
+        }
+    }
+    return largest;
+}
+
+static void note_description(tw_job *job)
+{
+    const tw_ledger *ledger = &job->rounds.ledger;
+    job->host->reserved_bytes -= job->reserved_bytes;
+    job->reserved_bytes = tw_job_most_bytes(ledger->description, ledger->shard);
+    job->host->reserved_bytes += job->reserved_bytes;
+    job->state_bytes = tw_replica_most_bytes(ledger->description, ledger->shard);
+    job->max_payload_bytes = largest_payload(ledger->description, ledger->shard);
+    for (size_t i = 0; i < job->peer_count; i++)
+        tw_net_limit(job->host->net, job->peers[i]->stream, job->max_payload_bytes);
+}
+
+static tw_status adopt(tw_job *job, const char *folder, tw_recovery *recovery, tw_device **device,
+                       tw_error *err)
+{
+    TW_TRY(open_journal(job, folder, recovery, err));
+    tw_replica *replica = recovery->replica;
+    job->rounds = recovery->rounds;
+    job->posted_turn = replica->turn;
+    recovery->rounds = (tw_rounds){0};
+    recovery->replica = NULL;
+    *device = NULL;
+    note_description(job);
+    /* Grace counts from now, however long the replay took. */
+    for (size_t rank = 0; rank < job->rounds.roster.count; rank++)
+        job->rounds.roster.members[rank].away_since_ms = tw_host_read_clock(job->host);
+    return tw_applier_create(replica, wake, job->host->net, &job->applier, err);
+}
+
+tw_status tw_job_load(tw_host *host, const char *folder, tw_job **job, tw_error *err)
+{
+    tw_device *device;
+    tw_recovery recovery;
+    *job = NULL;
+    TW_TRY(tw_device_open("cpu", host->threads, &device, err));
+    tw_status status = tw_recover(&recovery, folder, device, host->now_ms, err);
+    if (status == TW_OK && recovery.head.head)
+        status = tw_job_create(host, recovery.head.head->head->job, job, err);
+    if (status == TW_OK && *job)
+        status = adopt(*job, folder, &recovery, &device, err);
+    tw_recovery_free(&recovery);
+    tw_device_close(device);
+    if (status != TW_OK) {
+        tw_job_destroy(*job);
+        *job = NULL;
+    }
+    return status;
+}
+
+void tw_job_destroy(tw_job *job)
+{
+    if (!job)
+        return;
+    while (job->peer_count > 0)
+        tw_job_dismiss(job, job->peers[job->peer_count - 1], NULL, false);
+    job->host->reserved_bytes -= job->reserved_bytes;
+    tw_chores_abandon(job);
+    tw_applier_destroy(job->applier);
+    tw_journal_close(job->journal);
+    tw_outbox_free(&job->outbox);
+    tw_rounds_free(&job->rounds);
+    free(job->verdict);
+    free(job->peers);
+    free(job);
+}
+
+void tw_job_dismiss(tw_job *job, tw_peer *peer, const tw_error *why, bool job_wide)
+{
+    tw_admission_part(job, peer, job->host->now_ms);
+    tw_peer_end(peer, job->host->net, why, job_wide);
+}
+
+void tw_job_fail(tw_job *job, const tw_error *why)
+{
+    tw_job_log(job, TW_LOG_ERROR, "%s", why->message);
+    tw_admission_keep_verdict(job, why);
+    while (job->peer_count > 0)
+        tw_job_dismiss(job, job->peers[job->peer_count - 1], why, true);
+}
+
+/* ---- Records ---- */
+
+tw_status tw_job_tell(tw_job *job, const tw_peer *peer, tw_kind kind, const void *body,
+                      tw_error *err)
+{
+    tw_packet packet;
+    TW_TRY(tw_packet_create(kind, body, NULL, &packet, err));
+    tw_status status = tw_outbox_add(&job->outbox, peer->stream, packet, job->records, err);
+    tw_packet_release(&packet);
+    return status;
+}
+
+tw_status tw_job_send_record(tw_job *job, const tw_peer *peer, const tw_message *record,
+                             tw_error *err)
+{
+    tw_packet packet = record->packet;
+    if (peer->thin && record->head->kind_case == TW_KIND(REPLY) &&
+        record->head->reply->form == TW_FORM(DENSE))
+        packet.payload = NULL;
+    return tw_outbox_add(&job->outbox, peer->stream, packet, job->records, err);
+}
+
+static tw_status append(tw_job *job, const tw_message *entry, tw_error *err)
+{
+    if (!job->journal)
+        return TW_OK;
+    job->records++;
+    return tw_journal_append(job->journal, entry, err);
+}
+
+/* Journals the roster, on its own or as part of a Head, which starts a new file. */
+static tw_status append_roster(tw_job *job, bool as_head, tw_error *err)
+{
+    const tw_ledger *ledger = &job->rounds.ledger;
+    job->rounds.roster.changed = false;
+    if (!job->journal)
+        return TW_OK;
+
+    tw_roster_view view = {0};
+    tw_pb_head head = TW_INIT(HEAD);
+    head.job = job->name;
+    head.job_id = ledger->job_id;
+    head.shard_index = ledger->shard;
+    head.turn = ledger->turn;
+    head.step = ledger->step;
+    head.description =
+        ledger->description ? (tw_pb_description *)ledger->description->source : NULL;
+    head.roster = &view.roster;
+
+    tw_message entry = {0};
+    tw_status status = tw_roster_view_take(&view, &job->rounds.roster, NULL, err);
+    if (status == TW_OK)
+        status = as_head ? tw_message_create(TW_KIND(HEAD), &head, NULL, &entry, err)
+                         : tw_message_create(TW_KIND(ROSTER), &view.roster, NULL, &entry, err);
+    if (status == TW_OK)
+        status = append(job, &entry, err);
+    tw_message_release(&entry);
+    tw_roster_view_free(&view);
+    return status;
+}
+
+static tw_status record_roster(tw_job *job, tw_error *err)
+{
+    if (!job->rounds.roster.changed)
+        return TW_OK;
+    TW_TRY(tw_watch_departures(job, err));
+    return append_roster(job, false, err);
+}
+
+/* Just before the record of turn 0. */
+static tw_status found(tw_job *job, tw_error *err)
+{
+    tw_host *host = job->host;
+    tw_replica_config config = {.shard = job->rounds.ledger.shard};
+    tw_replica *replica;
+    TW_TRY(tw_device_open("cpu", host->threads, &config.device, err));
+    tw_status status = tw_replica_create(&config, NULL, 0, 0, &replica, err);
+    if (status != TW_OK) {
+        tw_device_close(config.device);
+        return status;
+    }
+    TW_TRY(tw_applier_create(replica, wake, host->net, &job->applier, err));
+    if (host->store)
+        TW_TRY(open_journal(job, tw_store_folder(host->store, job->name).text, NULL, err));
+    tw_job_log(job, TW_LOG_INFO, "created, for %u workers", job->rounds.roster.policy.world_size);
+    return append_roster(job, true, err);
+}
+
+static tw_status record(tw_job *job, const tw_message *message, tw_error *err)
+{
+    const tw_ledger *ledger = &job->rounds.ledger;
+    tw_kind kind = message->head->kind_case;
+    uint64_t turn = ledger->turn;
+
+    if (!job->applier)
+        TW_TRY(found(job, err));
+    TW_TRY(record_roster(job, err));
+    if (kind == TW_KIND(OPENED))
+        TW_TRY(tw_chores_open_turn(job, err));
+    TW_TRY(tw_rounds_enter(&job->rounds, message, err));
+    TW_TRY(append(job, message, err));
+    if (kind == TW_KIND(OPENED) && message->head->opened->intent->op == TW_OP(DESCRIBE))
+        note_description(job);
+    for (size_t i = 0; i < job->peer_count && kind != TW_KIND(COMMIT); i++)
+        if (job->peers[i]->subscribed)
+            TW_TRY(tw_job_send_record(job, job->peers[i], message, err));
+    tw_watch_record(job, message);
+    if (ledger->turn == turn)
+        return TW_OK;
+
+    TW_TRY(tw_chores_close_turn(job, err));
+    bool rotates = job->journal && tw_journal_wants_head(job->journal, job->state_bytes);
+    return rotates ? append_roster(job, true, err) : TW_OK;
+}
+
+static void break_down(tw_job *job, tw_error *why)
+{
+    tw_error_prefix(why, "the job stopped at step %" PRIu64 " on shard %u", job->rounds.ledger.step,
+                    job->rounds.ledger.shard);
+    job->broken = true;
+    tw_job_fail(job, why);
+}
+
+/* ---- Members' messages ---- */
+
+static tw_status take_commit(tw_job *job, uint64_t turn, float scale, tw_error *err)
+{
+    const tw_ledger *ledger = &job->rounds.ledger;
+    if (turn != ledger->turn || !tw_ledger_awaits_commit(ledger))
+        return TW_OK; /* another worker was first */
+    if (!(scale > 0 && scale <= 1))
+        return tw_fail(err, TW_INVALID, "a clipping scale of %g", scale);
+
+    tw_pb_commit body = TW_INIT(COMMIT);
+    body.turn = turn;
+    body.scale = scale;
+    tw_message commit;
+    tw_error why;
+    TW_TRY(tw_message_create(TW_KIND(COMMIT), &body, NULL, &commit, err));
+    if (record(job, &commit, &why) != TW_OK)
+        break_down(job, &why);
+    tw_message_release(&commit);
+    return TW_OK;
+}
+
+static tw_status take_begin(tw_job *job, const tw_peer *peer, const tw_message *message,
+                            tw_error *err)
+{
+    tw_ledger *ledger = &job->rounds.ledger;
+    const tw_pb_begin *begin = message->head->begin;
+    if (begin->intent->previous_scale != 0)
+        TW_TRY(take_commit(job, begin->turn - 1, begin->intent->previous_scale, err));
+    if (job->broken)
+        return TW_OK;
+    if (begin->turn > ledger->turn)
+        return tw_admission_lost_state(job, err);
+    /* Before the job exists, the gate sees to it that its workers agree on this. */
+    if (!ledger->description) {
+        if (begin->intent->founding && peer->shard_index >= begin->intent->founding->n_server_ids)
+            return tw_fail(err, TW_INVALID, "shard %u is not among the servers", peer->shard_index);
+        ledger->shard = peer->shard_index;
+    }
+    return tw_rounds_begin(&job->rounds, peer->rank, message, job->host->now_ms, err);
+}
+
+static tw_status take_ready(tw_job *job, const tw_peer *peer, tw_error *err)
+{
+    const tw_ledger *ledger = &job->rounds.ledger;
+    tw_pb_admitted admitted = TW_INIT(ADMITTED);
+    admitted.turn = ledger->turn + (ledger->current.count > 0);
+    tw_roster_set_standing(&job->rounds.roster, peer->rank, TW_STANDING(ACTIVE));
+    return tw_job_tell(job, peer, TW_KIND(ADMITTED), &admitted, err);
+}
+
+static void step_back(tw_job *job, const tw_peer *peer, tw_standing standing)
+{
+    tw_member *member = &job->rounds.roster.members[peer->rank];
+    if (standing == TW_STANDING(FINISHED) || member->standing == TW_STANDING(ACTIVE))
+        tw_roster_set_standing(&job->rounds.roster, peer->rank, standing);
+    tw_rounds_stir(&job->rounds);
+}
+
+tw_status tw_job_receive(tw_job *job, tw_peer *peer, const tw_message *message, tw_error *err)
+{
+    const tw_pb_message *head = message->head;
+    job->received_bytes += tw_packet_bytes(message->packet);
+    if (peer->size > 0)
+        job->progress_ms = job->host->now_ms;
+    if (head->kind_case == TW_KIND(FETCH))
+        return tw_chores_request(job, peer, message, err);
+
+    tw_error failure;
+    switch (peer->size > 0 ? head->kind_case : TW_KIND(_NOT_SET)) {
+    case TW_KIND(BEGIN):
+        return take_begin(job, peer, message, err);
+    case TW_KIND(PUSH):
+        return tw_rounds_push(&job->rounds, peer->rank, message, err);
+    case TW_KIND(COMMIT):
+        return take_commit(job, head->commit->turn, head->commit->scale, err);
+    case TW_KIND(READY):
+        return take_ready(job, peer, err);
+    case TW_KIND(PAUSE):
+        step_back(job, peer, TW_STANDING(ASIDE));
+        return TW_OK;
+    case TW_KIND(LEAVE):
+        tw_job_log(job, TW_LOG_INFO, "rank %u has finished, at step %" PRIu64, peer->rank,
+                   job->rounds.ledger.step);
+        step_back(job, peer, TW_STANDING(FINISHED));
+        return tw_chores_request(job, peer, message, err);
+    case TW_KIND(FAILURE):
+        tw_failure_unpack(head->failure, &failure);
+        tw_job_fail(job, &failure);
+        return TW_OK;
+    default:
+        return tw_fail(err, TW_INVALID, "unexpected message: %s", tw_message_name(message));
+    }
+}
+
+/* ---- Moving on ---- */
+
+static tw_circumstances circumstances_of(const tw_job *job)
+{
+    const tw_host *host = job->host;
+    const tw_ledger *ledger = &job->rounds.ledger;
+    uint64_t others_bytes = host->reserved_bytes - job->reserved_bytes;
+    tw_circumstances now = {
+        .now_ms = host->now_ms,
+        .may_open = true,
+        .memory_bytes = host->memory_bytes - tw_min(others_bytes, host->memory_bytes),
+        .reducer = host->reducer,
+    };
+    if (job->applier) {
+        uint64_t most_lag = ledger->description->settings->one_round ? 0 : TW_MAX_APPLY_LAG;
+        now.may_open = ledger->turn - tw_applier_turn(job->applier) <= most_lag &&
+                       !(job->journal && tw_journal_is_full(job->journal, job->state_bytes));
+        now.replica = tw_applier_replica(job->applier);
+    }
+    return now;
+}
+
+static void expel(tw_job *job, uint32_t rank, const tw_error *why)
+{
+    tw_job_log(job, TW_LOG_WARNING, "%s", why->message);
+    tw_job_dismiss(job, tw_admission_find(job, rank), why, true);
+}
+
+static tw_status carry_out_decisions(tw_job *job, tw_error *err)
+{
+    for (tw_decision decision;;) {
+        tw_circumstances now = circumstances_of(job);
+        tw_rounds_decide(&job->rounds, &now, &decision);
+        if (decision.action == TW_WAIT)
+            return TW_OK;
+        if (decision.action == TW_FAIL) {
+            tw_job_fail(job, &decision.error);
+            return TW_OK;
+        }
+        if (decision.action == TW_EXPEL) {
+            expel(job, decision.rank, &decision.error);
+            continue;
+        }
+        if (decision.refused)
+            tw_job_log(job, TW_LOG_WARNING,
+                       "left out a push of rank %u in step %" PRIu64 ": it is not finite, or huge",
+                       decision.rank, job->rounds.ledger.step);
+        tw_status status = record(job, &decision.record, err);
+        tw_message_release(&decision.record);
+        TW_TRY(status);
+        /* With nothing to sync, a reply need not wait for the next one to be computed. */
+        if (!job->journal)
+            job->sent_bytes += tw_outbox_flush(&job->outbox, job->host->net, 0);
+    }
+}
+
+static tw_status advance(tw_job *job, tw_error *err)
+{
+    TW_TRY(record_roster(job, err));
+    TW_TRY(tw_chores_collect(job, err));
+    TW_TRY(carry_out_decisions(job, err));
+    TW_TRY(tw_watch_tick(job, err));
+    if (job->journal)
+        TW_TRY(tw_journal_advance(job->journal, err));
+    uint64_t durable = job->journal ? tw_journal_durable(job->journal) : 0;
+    job->sent_bytes += tw_outbox_flush(&job->outbox, job->host->net, durable);
+    return tw_chores_post(job, durable, err);
+}
+
+void tw_job_advance(tw_job *job)
+{
+    tw_error why;
+    if (!job->broken && advance(job, &why) != TW_OK)
+        break_down(job, &why);
+}

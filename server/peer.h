@@ -1,0 +1,31 @@
+/* server/peer.h: whoever is at the other end of a stream. */
+#pragma once
+#include "net/net.h"
+#include "proto/limits.h"
+
+typedef struct tw_job tw_job;
+
+typedef struct {
+    tw_stream stream;
+    char address[64];
+    uint64_t opened_ms;
+    bool ended; /* its stream is closed, and the server may forget it */
+
+    /* From its Hello. */
+    bool greeted;
+    char job_name[TW_MAX_JOB_NAME_BYTES + 1];
+    uint32_t rank;
+
+    /* From its Join. */
+    tw_job *job;
+    uint32_t size; /* 0 if it only watches */
+    uint32_t shard_index;
+    bool thin;
+    bool subscribed; /* it gets the job's records */
+
+    /* Unanswered. */
+    size_t request_count, request_bytes;
+} tw_peer;
+
+/* Ends the stream of a peer that is in no job, first telling it `why` unless that is NULL. */
+void tw_peer_end(tw_peer *peer, tw_net *net, const tw_error *why, bool job_wide);

@@ -1,0 +1,313 @@
+#include "server/reduce.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "base/mix.h"
+#include "proto/payload.h"
+#include "replica/basis.h"
+
+/* Well above what an honest worker sends, and low enough that its square is finite in fp32. */
+static const double MAX_SQUARES = 1e36;
+
+/* One block of the reply. */
+typedef struct {
+    const void **inputs;
+    size_t input_count;
+    const uint8_t *left; /* RIGHT: its P */
+    size_t offset;       /* in the reply's payload */
+    double input_squares;
+} item;
+
+struct tw_reducer {
+    const tw_kernels *kernels;
+    tw_team *team;
+
+    /* Per thread: two factors and the kernels' own scratch, each of `region_bytes`. */
+    uint8_t *scratch;
+    size_t region_bytes;
+
+    /* The round in hand. The lists are kept from round to round. */
+    const tw_round *round;
+    float divisor;
+    tw_buffer *payload;
+    item *items;
+    uint32_t *ids;
+    double *squares;
+    const void **inputs;
+    struct cursor {
+        size_t index, offset;
+    } * cursors;
+    size_t count, item_room, id_room, squares_room, input_room, cursor_room;
+};
+
+tw_status tw_reducer_create(unsigned threads, tw_reducer **reducer, tw_error *err)
+{
+    tw_reducer *self = calloc(1, sizeof *self);
+    if (!self)
+        return tw_no_memory(err);
+    tw_status status = tw_kernels_select(NULL, &self->kernels, err);
+    if (status == TW_OK)
+        status = tw_team_create(threads, &self->team, err);
+    if (status != TW_OK) {
+        free(self);
+        return status;
+    }
+    *reducer = self;
+    return TW_OK;
+}
+
+void tw_reducer_destroy(tw_reducer *reducer)
+{
+    if (!reducer)
+        return;
+    tw_team_destroy(reducer->team);
+    tw_array_free(reducer->scratch);
+    free(reducer->items);
+    free(reducer->ids);
+    free(reducer->squares);
+    free(reducer->inputs);
+    free(reducer->cursors);
+    free(reducer);
+}
+
+static tw_status make_room(tw_reducer *self, tw_error *err)
+{
+    const tw_round *round = self->round;
+    size_t blocks = round->block_count, pushes = round->contribution_count, bytes = 0;
+    if (!tw_list_reserve(&self->items, &self->item_room, blocks, sizeof(item)) ||
+        !tw_list_reserve(&self->ids, &self->id_room, blocks, sizeof(uint32_t)) ||
+        !tw_list_reserve(&self->squares, &self->squares_room, blocks, sizeof(double)) ||
+        !tw_list_reserve(&self->inputs, &self->input_room, blocks * pushes + 1, sizeof(void *)) ||
+        !tw_list_reserve(&self->cursors, &self->cursor_room, pushes, sizeof(struct cursor)))
+        return tw_no_memory(err);
+
+    for (size_t i = 0; i < blocks && round->form != TW_FORM(DENSE); i++) {
+        const tw_block *block = &round->description->blocks[round->blocks[i]];
+        uint32_t length = (uint32_t)tw_max(block->rows, block->cols);
+        uint32_t rank = tw_update_rank(round->description, block);
+        bytes = tw_max(bytes, tw_max(tw_factor_floats(length + 16, rank) * sizeof(float),
+                                     tw_factor_scratch_bytes(length, rank)));
+    }
+    if (bytes <= self->region_bytes)
+        return TW_OK;
+    tw_array_free(self->scratch);
+    bytes = tw_round_up(bytes, 64);
+    self->scratch = tw_array_alloc(3 * bytes * tw_team_size(self->team));
+    self->region_bytes = self->scratch ? bytes : 0;
+    return self->scratch ? TW_OK : tw_no_memory(err);
+}
+
+/* ---- One block ---- */
+
+static void *region(const tw_reducer *self, unsigned thread, unsigned index)
+{
+    return self->scratch + (3 * (size_t)thread + index) * self->region_bytes;
+}
+
+/* A factor in a thread's scratch, where blocks of other shapes have been. */
+static tw_factor blank_factor(void *memory, uint32_t length, uint32_t rank)
+{
+    size_t stride = tw_factor_stride(length);
+    for (size_t k = 0; k < rank; k++)
+        memset((float *)memory + k * stride + length, 0, (stride - length) * sizeof(float));
+    return (tw_factor){memory, length, rank};
+}
+
+/* Half 0 or 1 of the columns. */
+static tw_factor half_of(tw_factor factor, unsigned half)
+{
+    factor.rank /= 2;
+    factor.values += half * tw_factor_floats(factor.length, factor.rank);
+    return factor;
+}
+
+static void copy_factor(tw_factor to, tw_factor from)
+{
+    memcpy(to.values, from.values, tw_factor_floats(from.length, from.rank) * sizeof(float));
+}
+
+static double mean_of(const tw_reducer *self, const item *next, tw_factor out)
+{
+    return tw_factor_mean(self->kernels, out, self->round->description->wire, next->inputs,
+                          next->input_count, self->divisor);
+}
+
+/* Leaves [P | Y - P P^T Y] in p and [Z | Q] in q, from the rounded means. */
+static void reduce_both(const tw_reducer *self, item *next, uint32_t id, tw_factor p, tw_factor q,
+                        void *scratch)
+{
+    tw_wire wire = self->round->description->wire;
+    tw_factor y = half_of(p, 1), z = half_of(q, 0);
+    size_t left_bytes = tw_wire_bytes(wire, y.length, y.rank);
+
+    next->input_squares = mean_of(self, next, y);
+    for (size_t i = 0; i < next->input_count; i++)
+        next->inputs[i] = (const uint8_t *)next->inputs[i] + left_bytes;
+    next->input_squares += mean_of(self, next, z);
+    if (!(next->input_squares <= MAX_SQUARES))
+        return;
+    tw_factor_encode(self->kernels, y, wire, self->payload->data + next->offset);
+    tw_factor_encode(self->kernels, z, wire, self->payload->data + next->offset + left_bytes);
+    copy_factor(half_of(p, 0), tw_basis_p(self->round->replica, id));
+    copy_factor(half_of(q, 1), tw_basis_q(self->round->replica, id));
+    tw_factor_deflate(self->kernels, y, half_of(p, 0), scratch);
+}
+
+static void reduce_block(void *context, size_t index, unsigned thread)
+{
+    const tw_reducer *self = context;
+    const tw_round *round = self->round;
+    const tw_block *block = &round->description->blocks[self->ids[index]];
+    item *next = &self->items[index];
+    void *out = self->payload->data + next->offset;
+
+    if (round->form == TW_FORM(DENSE)) {
+        next->input_squares = tw_dense_mean(self->kernels, out, next->inputs, next->input_count,
+                                            tw_block_elements(block), self->divisor);
+        self->squares[index] = next->input_squares;
+        return;
+    }
+
+    tw_wire wire = round->description->wire;
+    uint32_t rank = tw_update_rank(round->description, block);
+    tw_factor p = blank_factor(region(self, thread, 0), block->rows, rank);
+    tw_factor q = blank_factor(region(self, thread, 1), block->cols, rank);
+    void *scratch = region(self, thread, 2);
+
+    if (round->form == TW_FORM(BOTH))
+        reduce_both(self, next, self->ids[index], p, q, scratch);
+    else
+        next->input_squares = mean_of(self, next, round->form == TW_FORM(LEFT) ? p : q);
+    if (!(next->input_squares <= MAX_SQUARES))
+        return;
+
+    if (round->form == TW_FORM(LEFT)) {
+        tw_factor_orth(self->kernels, p, tw_mix(tw_mix(1, round->step), self->ids[index]), scratch);
+        tw_factor_encode(self->kernels, p, wire, out);
+        return;
+    }
+    if (round->form == TW_FORM(RIGHT)) {
+        tw_factor_encode(self->kernels, q, wire, out);
+        tw_factor_decode(self->kernels, p, wire, next->left);
+    }
+    self->squares[index] = tw_factor_product_squares(self->kernels, p, q, scratch);
+}
+
+/* ---- One round ---- */
+
+/* Finds the block in each push. Returns whether any of them has a new gradient for it. */
+static bool gather_inputs(tw_reducer *self, const tw_contribution *only, uint32_t id, item *next)
+{
+    const tw_round *round = self->round;
+    size_t bytes =
+        tw_payload_bytes(round->description, &round->description->blocks[id], round->form);
+    bool present = false;
+
+    for (size_t j = 0; j < round->contribution_count; j++) {
+        const tw_contribution *from = &round->contributions[j];
+        const tw_pb_part *push = from->push->head->push;
+        struct cursor *at = &self->cursors[j];
+        if (from->refused || (only && from != only) || at->index == push->n_blocks ||
+            push->blocks[at->index] != id)
+            continue;
+        next->inputs[next->input_count++] = tw_message_payload(from->push) + at->offset;
+        present |= !push->n_only_error || !push->only_error[at->index] || only;
+        at->index++;
+        at->offset += bytes;
+    }
+    return present;
+}
+
+/* Reduces the pushes that have not been refused, or `only` one. `sound` says whether the result
+ * may be used. */
+static tw_status attempt(tw_reducer *self, const tw_contribution *only, bool *sound, tw_error *err)
+{
+    const tw_round *round = self->round;
+    const uint8_t *left = round->left ? tw_message_payload(round->left) : NULL;
+    size_t offset = 0;
+
+    self->divisor = 0;
+    for (size_t j = 0; j < round->contribution_count; j++) {
+        const tw_contribution *from = &round->contributions[j];
+        self->cursors[j] = (struct cursor){0};
+        if (only ? from == only : !from->refused)
+            self->divisor += (float)from->weight;
+    }
+    self->count = 0;
+    for (size_t i = 0; i < round->block_count; i++) {
+        const tw_block *block = &round->description->blocks[round->blocks[i]];
+        item next = {.inputs = self->inputs + i * round->contribution_count, .left = left};
+        if (left)
+            left += tw_payload_bytes(round->description, block, TW_FORM(LEFT));
+        if (!gather_inputs(self, only, round->blocks[i], &next))
+            continue;
+        next.offset = offset;
+        offset += tw_payload_bytes(round->description, block, round->form);
+        self->ids[self->count] = round->blocks[i];
+        self->items[self->count++] = next;
+    }
+
+    tw_buffer_release(self->payload);
+    self->payload = tw_buffer_create(offset);
+    if (!self->payload)
+        return tw_no_memory(err);
+    tw_team_run(self->team, self->count, reduce_block, self);
+    *sound = true;
+    for (size_t i = 0; i < self->count; i++)
+        *sound &= self->items[i].input_squares <= MAX_SQUARES;
+    return TW_OK;
+}
+
+/* Bad values are rare, so pushes are examined one by one only when their mean shows some. */
+static tw_status average(tw_reducer *self, tw_error *err)
+{
+    const tw_round *round = self->round;
+    bool sound;
+    TW_TRY(make_room(self, err));
+    TW_TRY(attempt(self, NULL, &sound, err));
+    if (sound)
+        return TW_OK;
+
+    for (size_t j = 0; j < round->contribution_count; j++) {
+        TW_TRY(attempt(self, &round->contributions[j], &sound, err));
+        round->contributions[j].refused = !sound;
+    }
+    TW_TRY(attempt(self, NULL, &sound, err));
+    if (!sound)
+        self->count = self->payload->size = 0;
+    return TW_OK;
+}
+
+tw_status tw_reduce(tw_reducer *reducer, const tw_round *round, tw_message *reply, tw_error *err)
+{
+    tw_pb_part body = TW_INIT(PART);
+    body.turn = round->turn;
+    body.part = round->part;
+    body.form = round->form;
+    if (round->contribution_count == 0)
+        return tw_message_create(TW_KIND(REPLY), &body, NULL, reply, err);
+
+    if (round->form == TW_FORM(BUFFERS) || round->form == TW_FORM(IMAGES)) {
+        const tw_message *lowest = round->contributions[0].push;
+        body.n_blocks = lowest->head->push->n_blocks;
+        body.blocks = lowest->head->push->blocks;
+        body.n_images = round->form == TW_FORM(IMAGES) ? body.n_blocks : 0;
+        body.images = lowest->head->push->images;
+        return tw_message_create(TW_KIND(REPLY), &body, lowest->packet.payload, reply, err);
+    }
+
+    reducer->round = round;
+    tw_status status = average(reducer, err);
+    if (status == TW_OK) {
+        body.n_blocks = reducer->count;
+        body.blocks = reducer->ids;
+        body.n_squares = round->form == TW_FORM(LEFT) ? 0 : reducer->count;
+        body.squares = reducer->squares;
+        status = tw_message_create(TW_KIND(REPLY), &body, reducer->payload, reply, err);
+    }
+    tw_buffer_release(reducer->payload);
+    reducer->payload = NULL;
+    return status;
+}

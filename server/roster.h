@@ -1,0 +1,76 @@
+/* server/roster.h: who belongs to a job, and whom a round must wait for.
+ * No I/O: time comes in as an argument. Zero is an empty roster. */
+#pragma once
+#include "proto/message.h"
+
+/* One rank. A node is the member at its first rank, and the others are COVERED. */
+typedef struct {
+    tw_standing standing;
+    uint32_t size;
+    uint64_t incarnation; /* 0 until somebody has claimed the rank */
+    bool connected;
+    bool newcomer; /* it joined afresh and has not yet contributed */
+    bool left_out; /* a round has just gone on without it; the caller clears this */
+    uint64_t away_since_ms;
+} tw_member;
+
+typedef struct {
+    tw_pb_policy policy;
+    tw_member *members; /* by rank */
+    size_t count, capacity;
+    bool changed; /* since the caller last recorded it and cleared this */
+} tw_roster;
+
+void tw_roster_free(tw_roster *roster);
+
+tw_status tw_policy_check(const tw_pb_policy *policy, tw_error *err);
+
+/* Starts a run: expects the ranks below the policy's world size, and forgets absent ones above. */
+tw_status tw_roster_reset(tw_roster *roster, const tw_pb_policy *policy, uint64_t now_ms,
+                          tw_error *err);
+
+/* Whether this incarnation may have the ranks. If it may, whoever is connected as `rank` must go.
+ */
+tw_status tw_roster_check_claim(const tw_roster *roster, uint32_t rank, uint32_t size,
+                                uint64_t incarnation, tw_error *err);
+
+/* A worker that starts afresh is not waited for until it is admitted; one that only lost its
+ * stream keeps its standing. */
+tw_status tw_roster_connect(tw_roster *roster, uint32_t rank, uint32_t size, uint64_t incarnation,
+                            bool fresh, tw_error *err);
+
+/* Its grace counts from `last_heard_ms`. */
+void tw_roster_disconnect(tw_roster *roster, uint32_t rank, uint64_t last_heard_ms);
+
+void tw_roster_set_standing(tw_roster *roster, uint32_t rank, tw_standing standing);
+
+bool tw_roster_is_deserted(const tw_roster *roster);
+
+/* Whether a member has given a round all that it is going to. */
+typedef bool tw_arrived_fn(const void *context, uint32_t rank);
+
+typedef struct {
+    tw_arrived_fn *arrived;
+    const void *context;
+    uint64_t now_ms;
+} tw_attendance;
+
+/* Whether the round may close now. If so, active members whose grace is over are set ASIDE. */
+bool tw_roster_settle(tw_roster *roster, const tw_attendance *attendance);
+
+/* Sets awaited[rank] for each member that keeps the round open. */
+void tw_roster_awaited(const tw_roster *roster, const tw_attendance *attendance, bool *awaited);
+
+/* The roster as a message. `awaited` is for a status, and NULL otherwise. */
+typedef struct {
+    tw_pb_roster roster;
+    tw_pb_member *members;
+} tw_roster_view;
+
+tw_status tw_roster_view_take(tw_roster_view *view, const tw_roster *roster, const bool *awaited,
+                              tw_error *err);
+void tw_roster_view_free(tw_roster_view *view);
+
+/* Takes over a recorded roster. Everybody is away, with their whole grace to return in. */
+tw_status tw_roster_restore(tw_roster *roster, const tw_pb_roster *recorded, uint64_t now_ms,
+                            tw_error *err);

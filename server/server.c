@@ -1,0 +1,410 @@
+#include "server/server.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "server/admission.h"
+#include "server/watch.h"
+
+static const uint64_t POLL_MS = 100, SWEEP_MS = 2000, HELLO_MS = 30000;
+/* Events that are taken before the jobs act on them, so that a flood delays nobody for long. */
+enum { EVENTS_PER_POLL = 64 };
+
+struct tw_server {
+    tw_host host;
+    uint64_t id;
+    tw_job *jobs[TW_MAX_JOBS];
+    size_t job_count;
+    tw_peer **peers; /* in the order of their streams */
+    size_t peer_count, peer_room;
+    uint64_t next_sweep_ms;
+};
+
+/* ---- Jobs ---- */
+
+static tw_status check_job_room(const tw_server *server, tw_error *err)
+{
+    if (server->job_count == TW_MAX_JOBS)
+        return tw_fail(err, TW_EXHAUSTED,
+                       "the server has its limit of %d jobs; remove some with "
+                       "`thinwire delete`",
+                       TW_MAX_JOBS);
+    return TW_OK;
+}
+
+static tw_status load_job(void *context, const char *folder, tw_error *err)
+{
+    tw_server *server = context;
+    tw_job *job;
+    TW_TRY(check_job_room(server, err));
+    TW_TRY(tw_job_load(&server->host, folder, &job, err));
+    if (!job)
+        return TW_OK;
+    server->jobs[server->job_count++] = job;
+    if (strcmp(folder, tw_store_folder(server->host.store, job->name).text) != 0)
+        return tw_fail(err, TW_INVALID, "%s holds job %s, which belongs in %s", folder, job->name,
+                       tw_store_folder(server->host.store, job->name).text);
+    tw_job_log(job, TW_LOG_INFO, "recovered, at step %" PRIu64, job->rounds.ledger.step);
+    return TW_OK;
+}
+
+/* Gives NULL if there is no such job. One that broke down is read from the disk again. */
+static tw_status find_job(tw_server *server, const char *name, tw_job **job, tw_error *err)
+{
+    size_t count = server->job_count;
+    for (size_t i = 0; i < count; i++) {
+        *job = server->jobs[i];
+        if (strcmp((*job)->name, name) == 0)
+            return TW_OK;
+    }
+    *job = NULL;
+    if (server->host.store && tw_path_exists(tw_store_folder(server->host.store, name).text))
+        TW_TRY(load_job(server, tw_store_folder(server->host.store, name).text, err));
+    if (server->job_count > count)
+        *job = server->jobs[count];
+    return TW_OK;
+}
+
+static tw_status find_or_add_job(tw_server *server, const char *name, tw_job **job, tw_error *err)
+{
+    TW_TRY(find_job(server, name, job, err));
+    if (*job)
+        return TW_OK;
+    TW_TRY(check_job_room(server, err));
+    TW_TRY(tw_job_create(&server->host, name, job, err));
+    server->jobs[server->job_count++] = *job;
+    return TW_OK;
+}
+
+static void drop_job(tw_server *server, tw_job *job)
+{
+    size_t at = 0;
+    while (server->jobs[at] != job)
+        at++;
+    server->job_count--;
+    memmove(&server->jobs[at], &server->jobs[at + 1], (server->job_count - at) * sizeof(tw_job *));
+    tw_job_destroy(job);
+}
+
+static tw_status delete_job(tw_server *server, tw_job *job, const char *name, tw_error *err)
+{
+    if (job)
+        drop_job(server, job);
+    return server->host.store ? tw_store_remove(server->host.store, name, err) : TW_OK;
+}
+
+/* Drops the job if it is of no use, or brings it back to what the disk holds if it broke down. */
+static void tidy_job(tw_server *server, tw_job *job)
+{
+    if (!job->broken && !tw_admission_is_abandoned(job))
+        return;
+    char name[sizeof job->name];
+    bool reload = job->broken;
+    memcpy(name, job->name, sizeof name);
+    drop_job(server, job);
+    tw_error err;
+    if (reload && find_job(server, name, &job, &err) != TW_OK)
+        tw_log(TW_LOG_ERROR, "job %s: %s", name, err.message);
+}
+
+/* ---- Requests from peers that are in no job ---- */
+
+static tw_status reply(tw_server *server, const tw_peer *peer, tw_kind kind, const void *body,
+                       tw_error *err)
+{
+    tw_packet packet;
+    TW_TRY(tw_packet_create(kind, body, NULL, &packet, err));
+    tw_net_send(server->host.net, peer->stream, packet);
+    tw_packet_release(&packet);
+    return TW_OK;
+}
+
+/* The other workers of a job that is being created would wait in vain, so they hear it too. */
+static tw_status refuse_version(tw_server *server, const tw_pb_hello *hello, tw_error *err)
+{
+    tw_job *job;
+    tw_error_set(err, TW_MISMATCH,
+                 "rank %u disagrees with the server on the protocol version: the server has %d, "
+                 "rank %u has %u",
+                 hello->rank, TW_PROTOCOL_VERSION, hello->rank, hello->version);
+    if (hello->rank < TW_MAX_WORKERS && tw_job_name_check(hello->job, NULL) == TW_OK &&
+        find_or_add_job(server, hello->job, &job, NULL) == TW_OK && !job->applier) {
+        tw_job_fail(job, err);
+        tw_admission_note_told(job, hello->rank, 1);
+    }
+    return TW_MISMATCH;
+}
+
+static tw_status greet(tw_server *server, tw_peer *peer, const tw_pb_hello *hello, bool *job_wide,
+                       tw_error *err)
+{
+    *job_wide = hello->version != TW_PROTOCOL_VERSION;
+    if (*job_wide)
+        return refuse_version(server, hello, err);
+    if (*hello->job)
+        TW_TRY(tw_job_name_check(hello->job, err));
+    peer->greeted = true;
+    peer->rank = hello->rank;
+    snprintf(peer->job_name, sizeof peer->job_name, "%s", hello->job);
+
+    tw_job *job;
+    TW_TRY(find_job(server, peer->job_name, &job, err));
+    tw_pb_welcome welcome = TW_INIT(WELCOME);
+    welcome.server_id = server->id;
+    welcome.job_id = job ? job->rounds.ledger.job_id : 0;
+    if (job && peer->rank < job->rounds.roster.count)
+        welcome.incarnation = job->rounds.roster.members[peer->rank].incarnation;
+    return reply(server, peer, TW_KIND(WELCOME), &welcome, err);
+}
+
+static tw_status admit(tw_server *server, tw_peer *peer, const tw_pb_join *join, bool *job_wide,
+                       tw_error *err)
+{
+    tw_job *job;
+    TW_TRY(tw_join_check(peer, join, err));
+    TW_TRY(find_or_add_job(server, peer->job_name, &job, err));
+    if (tw_admission_replaces(job, join)) {
+        TW_TRY(delete_job(server, job, peer->job_name, err));
+        TW_TRY(find_or_add_job(server, peer->job_name, &job, err));
+    }
+    return tw_admission_join(job, peer, join, job_wide, err);
+}
+
+static tw_status report_status(tw_server *server, const tw_peer *peer, tw_error *err)
+{
+    struct entry {
+        tw_pb_job_status status;
+        tw_roster_view view;
+    } *entries = calloc(server->job_count + 1, sizeof *entries);
+    if (!entries)
+        return tw_no_memory(err);
+    tw_pb_job_status *list[TW_MAX_JOBS];
+    tw_pb_status body = TW_INIT(STATUS);
+    body.jobs = list;
+
+    tw_status status = TW_OK;
+    for (size_t i = 0; i < server->job_count && status == TW_OK; i++) {
+        if (server->jobs[i]->verdict)
+            continue;
+        status = tw_watch_status(server->jobs[i], &entries[i].status, &entries[i].view, err);
+        list[body.n_jobs++] = &entries[i].status;
+    }
+    if (status == TW_OK)
+        status = reply(server, peer, TW_KIND(STATUS), &body, err);
+    for (size_t i = 0; i < server->job_count; i++)
+        tw_roster_view_free(&entries[i].view);
+    free(entries);
+    return status;
+}
+
+static tw_status delete_for(tw_server *server, const tw_peer *peer, tw_error *err)
+{
+    tw_job *job;
+    TW_TRY(tw_job_name_check(peer->job_name, err));
+    TW_TRY(find_job(server, peer->job_name, &job, err));
+    if (job && !tw_roster_is_deserted(&job->rounds.roster))
+        return tw_fail(err, TW_INVALID, "job %s has workers connected; stop them first", job->name);
+    if (job)
+        tw_job_log(job, TW_LOG_INFO, "deleted, by %s", peer->address);
+    TW_TRY(delete_job(server, job, peer->job_name, err));
+    return reply(server, peer, TW_KIND(DELETED), NULL, err);
+}
+
+static tw_status dispatch(tw_server *server, tw_peer *peer, const tw_message *message,
+                          bool *job_wide, tw_error *err)
+{
+    const tw_pb_message *head = message->head;
+    if (peer->job)
+        return tw_job_receive(peer->job, peer, message, err);
+    if (!peer->greeted && head->kind_case == TW_KIND(HELLO))
+        return greet(server, peer, head->hello, job_wide, err);
+    if (peer->greeted && head->kind_case == TW_KIND(JOIN))
+        return admit(server, peer, head->join, job_wide, err);
+    if (peer->greeted && head->kind_case == TW_KIND(ASK_STATUS))
+        return report_status(server, peer, err);
+    if (peer->greeted && head->kind_case == TW_KIND(DELETE_JOB))
+        return delete_for(server, peer, err);
+    return tw_fail(err, TW_INVALID, "unexpected message: %s", tw_message_name(message));
+}
+
+/* ---- Streams ---- */
+
+/* The index of the first peer whose stream is not below `stream`. */
+static size_t search_peers(const tw_server *server, tw_stream stream)
+{
+    size_t low = 0, high = server->peer_count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (server->peers[middle]->stream < stream)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static void add_peer(tw_server *server, const tw_net_event *event)
+{
+    tw_peer *peer = calloc(1, sizeof *peer);
+    if (!peer || !tw_list_reserve(&server->peers, &server->peer_room, server->peer_count + 1,
+                                  sizeof(tw_peer *))) {
+        free(peer);
+        tw_net_close(server->host.net, event->stream);
+        return;
+    }
+    peer->stream = event->stream;
+    peer->opened_ms = server->host.now_ms;
+    snprintf(peer->address, sizeof peer->address, "%s", event->text);
+    size_t at = search_peers(server, event->stream);
+    memmove(&server->peers[at + 1], &server->peers[at],
+            (server->peer_count++ - at) * sizeof(tw_peer *));
+    server->peers[at] = peer;
+}
+
+static void take_packet(tw_server *server, tw_peer *peer, tw_packet packet)
+{
+    tw_error err;
+    tw_message message = {0};
+    tw_job *job = peer->job;
+    bool job_wide = false;
+    tw_status status = tw_message_parse(packet, &message, &err);
+    if (status == TW_OK)
+        status = dispatch(server, peer, &message, &job_wide, &err);
+    tw_message_release(&message);
+
+    if (status != TW_OK && !peer->ended) {
+        tw_log(TW_LOG_WARNING, "refused %s: %s", peer->address, err.message);
+        if (peer->job)
+            tw_job_dismiss(peer->job, peer, &err, job_wide);
+        else
+            tw_peer_end(peer, server->host.net, &err, job_wide);
+    }
+    if (job && job->broken)
+        tidy_job(server, job);
+}
+
+static void lose_peer(tw_server *server, tw_peer *peer, const tw_net_event *event)
+{
+    tw_job *job = peer->job;
+    bool missed = job && peer->size > 0 &&
+                  job->rounds.roster.members[peer->rank].standing != TW_STANDING(FINISHED);
+    if (missed)
+        tw_job_log(job, TW_LOG_WARNING, "lost rank %u at step %" PRIu64 ": %s", peer->rank,
+                   job->rounds.ledger.step, event->text);
+    else if (event->status != TW_UNAVAILABLE)
+        tw_log(TW_LOG_WARNING, "refused %s: %s", peer->address, event->text);
+    if (job)
+        tw_admission_part(job, peer,
+                          server->host.now_ms - tw_min(event->silent_ms, server->host.now_ms));
+    peer->ended = true;
+}
+
+static void take_event(tw_server *server, tw_net_event *event)
+{
+    if (event->type == TW_NET_OPENED) {
+        add_peer(server, event);
+        return;
+    }
+    size_t at = search_peers(server, event->stream);
+    tw_peer *peer = at < server->peer_count ? server->peers[at] : NULL;
+    bool known = peer && peer->stream == event->stream && !peer->ended;
+    if (known && event->type == TW_NET_CLOSED)
+        lose_peer(server, peer, event);
+    if (known && event->type == TW_NET_PACKET)
+        take_packet(server, peer, event->packet);
+    if (event->type == TW_NET_PACKET)
+        tw_packet_release(&event->packet);
+}
+
+static void sweep(tw_server *server)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < server->peer_count; i++) {
+        tw_peer *peer = server->peers[i];
+        if (!peer->ended && !peer->greeted && server->host.now_ms > peer->opened_ms + HELLO_MS)
+            tw_peer_end(peer, server->host.net, NULL, false);
+        if (peer->ended)
+            free(peer);
+        else
+            server->peers[kept++] = peer;
+    }
+    server->peer_count = kept;
+    server->next_sweep_ms = server->host.now_ms + SWEEP_MS;
+    tw_buffer_trim();
+}
+
+void tw_server_poll(tw_server *server)
+{
+    for (size_t taken = 0; taken < EVENTS_PER_POLL; taken++) {
+        tw_net_event event;
+        tw_net_poll(server->host.net, taken ? 0 : POLL_MS, &event);
+        tw_host_read_clock(&server->host);
+        if (event.type == TW_NET_NOTHING)
+            break;
+        take_event(server, &event);
+    }
+    for (size_t i = server->job_count; i-- > 0;) {
+        tw_job_advance(server->jobs[i]);
+        tidy_job(server, server->jobs[i]);
+    }
+    if (server->host.now_ms >= server->next_sweep_ms)
+        sweep(server);
+}
+
+/* ---- The server ---- */
+
+static tw_status set_up(tw_server *self, const tw_server_config *config, tw_error *err)
+{
+    tw_host *host = &self->host;
+    host->threads = config->threads;
+    host->memory_bytes = config->memory_bytes;
+    host->min_journal_bytes = config->min_journal_bytes;
+    tw_host_read_clock(host);
+    TW_TRY(tw_reducer_create(config->threads, &host->reducer, err));
+    /* Whatever is wrong with stored state, it is no mistake in the configuration. */
+    if (config->state_dir && tw_store_open(config->state_dir, false, &host->store, err) != TW_OK)
+        return TW_UNAVAILABLE;
+    self->id = host->store ? tw_store_server_id(host->store) : tw_random_u64();
+    TW_TRY(tw_net_create_server(&config->listen, &host->net, err));
+    if (host->store && tw_store_visit(host->store, load_job, self, err) != TW_OK)
+        return TW_UNAVAILABLE;
+    return TW_OK;
+}
+
+tw_status tw_server_create(const tw_server_config *config, tw_server **server, tw_error *err)
+{
+    tw_server *self = calloc(1, sizeof *self);
+    if (!self)
+        return tw_no_memory(err);
+    tw_status status = set_up(self, config, err);
+    if (status != TW_OK) {
+        tw_server_destroy(self);
+        return status;
+    }
+    *server = self;
+    return TW_OK;
+}
+
+void tw_server_destroy(tw_server *server)
+{
+    if (!server)
+        return;
+    while (server->job_count > 0)
+        tw_job_destroy(server->jobs[--server->job_count]);
+    for (size_t i = 0; i < server->peer_count; i++)
+        free(server->peers[i]);
+    free(server->peers);
+    tw_net_destroy(server->host.net);
+    tw_store_close(server->host.store);
+    tw_reducer_destroy(server->host.reducer);
+    free(server);
+}
+
+const char *tw_server_address(const tw_server *server)
+{
+    return tw_net_address(server->host.net);
+}

@@ -1,0 +1,265 @@
+#include "server/store/journal.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/lane.h"
+#include "base/memory.h"
+#include "base/system.h"
+#include "server/store/snapshot.h"
+#include "server/store/store.h"
+
+/* A restart replays for at most a second, unless snapshots would then cost more than a tenth of
+ * the time spent stepping; and never for more than a minute. */
+static const uint64_t MIN_REPLAY_US = 1000000, MAX_REPLAY_US = 60000000, REPLAY_PER_SNAPSHOT = 10;
+
+typedef struct {
+    tw_message *entries;
+    size_t count, capacity;
+} group;
+
+typedef struct {
+    tw_task task;
+    const char *folder;
+    tw_entry_writer writer;
+    group entries;
+    tw_error error;
+} write_task;
+
+typedef struct {
+    tw_task task;
+    tw_snapshot *snapshot; /* NULL between snapshots */
+    tw_message copy;
+    bool published;
+    uint64_t took_us;
+    tw_error error;
+} snapshot_task;
+
+struct tw_journal {
+    tw_path folder;
+    uint64_t min_bytes;
+    tw_lane *write_lane, *snapshot_lane;
+
+    group queued;
+    write_task write;
+    bool writing;
+    uint64_t durable;
+
+    /* The newest file. */
+    tw_message head;
+    bool has_snapshot;
+    uint64_t file_bytes, replay_us, replay_budget_us;
+
+    snapshot_task snapshot;
+    bool snapshot_busy; /* its blocks are being copied or written */
+};
+
+static void clear_group(group *entries)
+{
+    while (entries->count)
+        tw_message_release(&entries->entries[--entries->count]);
+}
+
+static tw_status write_group(write_task *self, tw_error *err)
+{
+    for (size_t i = 0; i < self->entries.count; i++) {
+        const tw_message *entry = &self->entries.entries[i];
+        if (entry->head->kind_case != TW_KIND(HEAD)) {
+            TW_TRY(tw_entries_append(&self->writer, entry->packet, err));
+            continue;
+        }
+        TW_TRY(tw_entries_sync(&self->writer, err));
+        tw_entries_close(&self->writer);
+        TW_TRY(tw_entries_create(&self->writer, self->folder, entry, err));
+    }
+    return tw_entries_sync(&self->writer, err);
+}
+
+static void run_write(tw_task *task)
+{
+    write_task *self = (write_task *)task;
+    self->error.status = write_group(self, &self->error);
+}
+
+static void run_snapshot(tw_task *task)
+{
+    snapshot_task *self = (snapshot_task *)task;
+    uint64_t start_us = tw_now_us();
+    self->error.status =
+        tw_snapshot_write(self->snapshot, &self->copy, &self->published, &self->error);
+    self->took_us += tw_now_us() - start_us;
+}
+
+static tw_status resume(tw_journal *self, const tw_recovery *recovery, tw_error *err)
+{
+    const char *folder = self->folder.text;
+    uint64_t turn = recovery->head.head->head->turn;
+    self->head = tw_message_retain(&recovery->head);
+    self->has_snapshot = turn == recovery->snapshot_turn;
+    self->file_bytes = recovery->sound_bytes;
+    self->replay_us = recovery->replay_us;
+
+    TW_TRY(tw_entries_resume(&self->write.writer,
+                             tw_folder_file(folder, TW_JOURNAL_FILE, turn).text,
+                             recovery->sound_bytes, err));
+    TW_TRY(tw_path_remove(tw_folder_draft(folder, TW_SNAPSHOT_FILE).text, err));
+    return tw_folder_prune(folder, recovery->snapshot_turn, err);
+}
+
+tw_status tw_journal_open(const tw_journal_config *config, const tw_recovery *recovery,
+                          tw_journal **journal, tw_error *err)
+{
+    tw_journal *self = calloc(1, sizeof *self);
+    if (!self)
+        return tw_no_memory(err);
+    snprintf(self->folder.text, sizeof self->folder.text, "%s", config->folder);
+    self->min_bytes = config->min_bytes;
+    self->replay_budget_us = MIN_REPLAY_US;
+    self->write.task.run = run_write;
+    self->write.folder = self->folder.text;
+
+    tw_lane_config writes = {"tw-journal", false, config->wake, config->context};
+    tw_lane_config snapshots = {"tw-snapshot", true, config->wake, config->context};
+    tw_status status = tw_lane_create(&writes, &self->write_lane, err);
+    if (status == TW_OK)
+        status = tw_lane_create(&snapshots, &self->snapshot_lane, err);
+    if (status == TW_OK && recovery)
+        status = resume(self, recovery, err);
+    if (status != TW_OK) {
+        tw_journal_close(self);
+        return status;
+    }
+    *journal = self;
+    return TW_OK;
+}
+
+static void close_lane(tw_lane *lane)
+{
+    while (lane && tw_lane_await(lane)) {
+    }
+    tw_lane_destroy(lane);
+}
+
+void tw_journal_close(tw_journal *journal)
+{
+    if (!journal)
+        return;
+    close_lane(journal->write_lane);
+    close_lane(journal->snapshot_lane);
+    tw_snapshot_destroy(journal->snapshot.snapshot);
+    tw_message_release(&journal->snapshot.copy);
+    tw_entries_close(&journal->write.writer);
+    clear_group(&journal->write.entries);
+    clear_group(&journal->queued);
+    free(journal->write.entries.entries);
+    free(journal->queued.entries);
+    tw_message_release(&journal->head);
+    free(journal);
+}
+
+tw_status tw_journal_append(tw_journal *journal, const tw_message *entry, tw_error *err)
+{
+    group *queued = &journal->queued;
+    if (!tw_list_reserve(&queued->entries, &queued->capacity, queued->count + 1, sizeof *entry))
+        return tw_no_memory(err);
+    queued->entries[queued->count++] = tw_message_retain(entry);
+
+    if (entry->head->kind_case == TW_KIND(HEAD)) {
+        tw_message_release(&journal->head);
+        journal->head = tw_message_retain(entry);
+        journal->has_snapshot = entry->head->head->turn == 0; /* nothing comes before that */
+        journal->file_bytes = journal->replay_us = 0;
+    }
+    journal->file_bytes += tw_packet_bytes(entry->packet);
+    return TW_OK;
+}
+
+static tw_status pass_on(const tw_error *failure, tw_error *err)
+{
+    return failure->status == TW_OK ? TW_OK : tw_fail(err, failure->status, "%s", failure->message);
+}
+
+static tw_status collect_snapshot(tw_journal *journal, tw_error *err)
+{
+    snapshot_task *task = &journal->snapshot;
+    if (!tw_lane_collect(journal->snapshot_lane))
+        return TW_OK;
+    tw_message_release(&task->copy);
+    TW_TRY(pass_on(&task->error, err));
+    journal->snapshot_busy = false;
+    if (task->published) {
+        journal->has_snapshot = true;
+        journal->replay_budget_us =
+            tw_min(tw_max(REPLAY_PER_SNAPSHOT * task->took_us, MIN_REPLAY_US), MAX_REPLAY_US);
+        tw_snapshot_destroy(task->snapshot);
+        task->snapshot = NULL;
+    }
+    return TW_OK;
+}
+
+tw_status tw_journal_advance(tw_journal *journal, tw_error *err)
+{
+    write_task *write = &journal->write;
+    if (tw_lane_collect(journal->write_lane)) {
+        TW_TRY(pass_on(&write->error, err));
+        journal->durable += write->entries.count;
+        clear_group(&write->entries);
+        journal->writing = false;
+    }
+    if (!journal->writing && journal->queued.count > 0) {
+        group emptied = write->entries;
+        write->entries = journal->queued;
+        journal->queued = emptied;
+        journal->writing = true;
+        tw_lane_post(journal->write_lane, &write->task);
+    }
+    return collect_snapshot(journal, err);
+}
+
+uint64_t tw_journal_durable(const tw_journal *journal)
+{
+    return journal->durable;
+}
+
+void tw_journal_note_replay(tw_journal *journal, uint64_t replay_us)
+{
+    journal->replay_us += replay_us;
+}
+
+bool tw_journal_wants_head(const tw_journal *journal, uint64_t state_bytes)
+{
+    return journal->has_snapshot &&
+           (journal->file_bytes > tw_max(state_bytes, journal->min_bytes) ||
+            journal->replay_us > journal->replay_budget_us);
+}
+
+bool tw_journal_is_full(const tw_journal *journal, uint64_t state_bytes)
+{
+    return journal->snapshot.snapshot &&
+           journal->file_bytes > 2 * tw_max(state_bytes, journal->min_bytes);
+}
+
+tw_status tw_journal_next_fetch(tw_journal *journal, uint64_t applied_turn, tw_message *fetch,
+                                tw_error *err)
+{
+    snapshot_task *task = &journal->snapshot;
+    *fetch = (tw_message){0};
+    /* The older files go with the snapshot, and the last whole turn must outlive them. */
+    if (journal->has_snapshot || journal->snapshot_busy ||
+        applied_turn <= journal->head.head->head->turn)
+        return TW_OK;
+    if (!task->snapshot) {
+        *task = (snapshot_task){.task.run = run_snapshot};
+        TW_TRY(tw_snapshot_create(journal->folder.text, journal->head.head->head, &task->snapshot,
+                                  err));
+    }
+    TW_TRY(tw_snapshot_next(task->snapshot, fetch, err));
+    journal->snapshot_busy = true;
+    return TW_OK;
+}
+
+void tw_journal_take_copy(tw_journal *journal, const tw_message *copy)
+{
+    journal->snapshot.copy = tw_message_retain(copy);
+    tw_lane_post(journal->snapshot_lane, &journal->snapshot.task);
+}

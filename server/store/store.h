@@ -1,0 +1,47 @@
+/* server/store/store.h: a state directory and the names of the files in it (docs/state.md).
+ * Once open it is immutable, so any thread may use it. */
+#pragma once
+#include "base/file.h"
+#include "proto/limits.h"
+
+enum { TW_STATE_FORMAT = 1 };
+
+typedef struct tw_store tw_store;
+
+/* Locks the directory. Unless `read_only`, it is created if it is missing or empty. */
+tw_status tw_store_open(const char *path, bool read_only, tw_store **store, tw_error *err);
+void tw_store_close(tw_store *store);
+
+/* Random, and the same for as long as the directory lasts. */
+uint64_t tw_store_server_id(const tw_store *store);
+
+/* A job's folder, which need not exist. Any name gives a safe and distinct one. */
+tw_path tw_store_folder(const tw_store *store, const char *job);
+
+/* Calls `visit` with the path of each job's folder. */
+tw_status tw_store_visit(const tw_store *store, tw_visit_fn *visit, void *context, tw_error *err);
+
+/* All at once, as far as a restart can tell. */
+tw_status tw_store_remove(const tw_store *store, const char *job, tw_error *err);
+
+/* ---- Inside a job's folder ---- */
+
+typedef enum { TW_JOURNAL_FILE, TW_SNAPSHOT_FILE } tw_file_kind;
+
+/* The journal that starts at `turn`, or the snapshot from which that journal is replayed. */
+tw_path tw_folder_file(const char *folder, tw_file_kind kind, uint64_t turn);
+
+/* Where a file is written before it gets its name. */
+tw_path tw_folder_draft(const char *folder, tw_file_kind kind);
+
+typedef struct {
+    uint64_t snapshot_turn;  /* of the newest snapshot; 0 if there is none */
+    uint64_t *journal_turns; /* ascending, from snapshot_turn on; the caller frees them */
+    size_t journal_count;
+} tw_folder_listing;
+
+/* A folder that is missing has no files. */
+tw_status tw_folder_list(const char *folder, tw_folder_listing *listing, tw_error *err);
+
+/* Removes the journals and snapshots before `turn`. */
+tw_status tw_folder_prune(const char *folder, uint64_t turn, tw_error *err);
