@@ -1,0 +1,400 @@
+#include "worker/compressor.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "proto/payload.h"
+#include "replica/basis.h"
+#include "replica/tensors.h"
+
+enum { P_SIDE, Q_SIDE };
+
+/* ---- Memory ---- */
+
+static void free_arena(tw_compressor *self, tw_factor_arena *arena)
+{
+    self->device->ops->free(self->device, arena->values);
+    *arena = (tw_factor_arena){0};
+}
+
+void tw_compressor_reset(tw_compressor *compressor)
+{
+    tw_device *device = compressor->device;
+    if (!device)
+        return;
+    for (size_t id = 0; id < compressor->block_room; id++) {
+        device->ops->free(device, compressor->blocks[id].error);
+        device->ops->free(device, compressor->blocks[id].gathered);
+    }
+    free_arena(compressor, &compressor->sums[P_SIDE]);
+    free_arena(compressor, &compressor->sums[Q_SIDE]);
+    free_arena(compressor, &compressor->negated);
+    free(compressor->blocks);
+    free(compressor->flags);
+    *compressor = (tw_compressor){.node = compressor->node, .leads = compressor->leads};
+}
+
+static tw_status need_array(tw_compressor *self, float **array, size_t count, tw_error *err)
+{
+    if (!*array && count > 0 &&
+        !(*array = self->device->ops->alloc(self->device, count * sizeof(float))))
+        return tw_fail(err, TW_EXHAUSTED,
+                       "out of memory on %s, for %zu more bytes of error feedback",
+                       self->device->name, count * sizeof(float));
+    return TW_OK;
+}
+
+static tw_status need_arena(tw_compressor *self, tw_factor_arena *arena, size_t count,
+                            tw_error *err)
+{
+    if (arena->count != count)
+        free_arena(self, arena);
+    TW_TRY(need_array(self, &arena->values, count, err));
+    arena->count = count;
+    return TW_OK;
+}
+
+tw_status tw_compressor_reserve(tw_compressor *compressor, tw_replica *replica, tw_error *err)
+{
+    const tw_description *description = replica->description;
+    compressor->device = replica->config.device;
+    if (!tw_list_reserve(&compressor->blocks, &compressor->block_room, description->block_count,
+                         sizeof *compressor->blocks) ||
+        !tw_list_reserve(&compressor->flags, &compressor->flag_room, description->block_count,
+                         sizeof *compressor->flags))
+        return tw_no_memory(err);
+
+    for (size_t id = 0; id < description->block_count; id++) {
+        const tw_block *block = &description->blocks[id];
+        if (block->rank)
+            TW_TRY(need_array(compressor, &compressor->blocks[id].error, tw_block_elements(block),
+                              err));
+        if (block->is_batched)
+            TW_TRY(need_array(compressor, &compressor->blocks[id].gathered,
+                              tw_block_elements(block), err));
+    }
+    if (!compressor->node)
+        return TW_OK;
+    size_t p_count = replica->p_arena.count, q_count = replica->q_arena.count;
+    TW_TRY(need_arena(compressor, &compressor->sums[P_SIDE], p_count, err));
+    TW_TRY(need_arena(compressor, &compressor->sums[Q_SIDE], q_count, err));
+    return need_arena(compressor, &compressor->negated,
+                      compressor->leads ? tw_max(p_count, q_count) : 0, err);
+}
+
+/* ---- Gradients ---- */
+
+bool tw_gradients_cover(const tw_gradients *gradients, const tw_description *description,
+                        uint32_t block)
+{
+    const tw_block *shape = &description->blocks[block];
+    for (size_t i = 0; i < shape->span_count; i++)
+        if (gradients->given[description->spans[shape->first_span + i].tensor])
+            return true;
+    return false;
+}
+
+static void *gradient_of(const tw_gradients *gradients, const tw_description *description,
+                         const tw_span *span)
+{
+    return gradients->abstains ? NULL
+                               : tw_span_within(description, span, gradients->arrays[span->tensor]);
+}
+
+void tw_gradients_gather(const tw_gradients *gradients, tw_replica *replica, uint32_t block,
+                         float *to, bool to_host)
+{
+    const tw_description *description = replica->description;
+    const tw_block *shape = &description->blocks[block];
+    for (size_t i = 0; i < shape->span_count; i++) {
+        const tw_span *span = &description->spans[shape->first_span + i];
+        tw_batch_copy(&replica->batch,
+                      (tw_copy_op){
+                          .to = to + span->block_offset,
+                          .from = gradient_of(gradients, description, span),
+                          .count = span->count,
+                          .to_type = TW_F32,
+                          .from_type = (tw_dtype)description->tensors[span->tensor]->dtype,
+                          .scale = gradients->scale,
+                          .to_host = to_host,
+                      });
+    }
+}
+
+/* ---- One pass over the blocks of some parcels ---- */
+
+typedef struct {
+    tw_compressor *compressor;
+    tw_replica *replica;
+    const tw_gradients *gradients;
+    tw_parcels parcels;
+} pass;
+
+/* One block, with its place in its parcel's reply and push. */
+typedef struct {
+    uint32_t id;
+    const tw_block *block;
+    tw_factor_roles roles;
+    const uint8_t *reply_bytes;
+    uint8_t *push_bytes;
+} item;
+
+typedef struct {
+    const uint32_t *ids;
+    size_t count;
+} block_list;
+
+/* Once the first round has closed, only the blocks that somebody had a gradient for go on. */
+static block_list blocks_of(const tw_parcel *parcel)
+{
+    if (!parcel->reply.head)
+        return (block_list){parcel->part->blocks, parcel->part->block_count};
+    return (block_list){parcel->reply.head->reply->blocks, parcel->reply.head->reply->n_blocks};
+}
+
+static tw_form push_form(const tw_parcel *parcel)
+{
+    return parcel->stage == TW_AWAITS_SECOND ? TW_FORM(RIGHT) : parcel->part->form;
+}
+
+static void for_each_block(const pass *self, void (*visit)(const pass *, const item *))
+{
+    const tw_description *description = self->replica->description;
+    for (size_t p = 0; p < self->parcels.count; p++) {
+        const tw_parcel *parcel = self->parcels.parcels[p];
+        block_list blocks = blocks_of(parcel);
+        size_t reply_offset = 0, push_offset = 0;
+        for (size_t i = 0; i < blocks.count; i++) {
+            item next = {.id = blocks.ids[i], .block = &description->blocks[blocks.ids[i]]};
+            next.roles = tw_basis_roles(self->replica, next.id);
+            if (parcel->reply.head)
+                next.reply_bytes = tw_message_payload(&parcel->reply) + reply_offset;
+            if (parcel->push.payload)
+                next.push_bytes = parcel->push.payload->data + push_offset;
+            visit(self, &next);
+            reply_offset += tw_payload_bytes(description, next.block, parcel->part->form);
+            push_offset += tw_payload_bytes(description, next.block, push_form(parcel));
+        }
+    }
+}
+
+static tw_matrix_op matrix_op(const pass *self, const item *next, float *p, float *q)
+{
+    return (tw_matrix_op){.rows = next->block->rows,
+                          .cols = next->block->cols,
+                          .rank = next->block->rank,
+                          .p = p,
+                          .q = q,
+                          .error = self->compressor->blocks[next->id].error};
+}
+
+static void clear_factor(const pass *self, float *factor, uint32_t length, uint32_t rank)
+{
+    tw_batch_to_device(&self->replica->batch, factor, NULL,
+                       tw_factor_floats(length, rank) * sizeof(float));
+}
+
+static void stage_inputs(const pass *self, const item *next)
+{
+    tw_basis_stage(self->replica, next->id);
+    if (next->block->is_batched)
+        tw_gradients_gather(self->gradients, self->replica, next->id,
+                            self->compressor->blocks[next->id].gathered, false);
+}
+
+static void project(const pass *self, const item *next)
+{
+    const tw_description *description = self->replica->description;
+    const tw_span *span = &description->spans[next->block->first_span];
+    if (self->gradients->abstains) {
+        clear_factor(self, next->roles.y, next->block->rows, next->block->rank);
+        return;
+    }
+    tw_matrix_op op = matrix_op(self, next, next->roles.y, next->roles.q);
+    op.discard_error = !description->settings->error_feedback;
+    if (next->block->is_batched) {
+        op.grad = self->compressor->blocks[next->id].gathered;
+        op.grad_type = TW_F32;
+        op.grad_scale = 1;
+    } else {
+        op.grad = gradient_of(self->gradients, description, span);
+        op.grad_type = (tw_dtype)description->tensors[span->tensor]->dtype;
+        op.grad_scale = self->gradients->scale;
+    }
+    tw_batch_project(&self->replica->batch, op);
+}
+
+static void decode_left(const pass *self, const item *next)
+{
+    tw_batch_decode(&self->replica->batch,
+                    (tw_codec_op){next->roles.p, next->block->rows, next->block->rank,
+                                  self->replica->description->wire, (void *)next->reply_bytes});
+}
+
+static void backproject(const pass *self, const item *next)
+{
+    if (self->gradients->abstains)
+        clear_factor(self, next->roles.z, next->block->cols, next->block->rank);
+    else
+        tw_batch_backproject(&self->replica->batch,
+                             matrix_op(self, next, next->roles.p, next->roles.z));
+}
+
+static const tw_factor_arena *arena_of(const pass *self, int side)
+{
+    return side == P_SIDE ? &self->replica->p_arena : &self->replica->q_arena;
+}
+
+/* What is pushed for a factor: itself, or in a node its place among the members' sums. */
+static float *pushed(const pass *self, int side, float *factor)
+{
+    if (!self->compressor->node)
+        return factor;
+    return self->compressor->sums[side].values + (factor - arena_of(self, side)->values);
+}
+
+static void encode_y(const pass *self, const item *next)
+{
+    tw_batch_encode(&self->replica->batch,
+                    (tw_codec_op){pushed(self, P_SIDE, next->roles.y), next->block->rows,
+                                  next->block->rank, self->replica->description->wire,
+                                  next->push_bytes});
+}
+
+static void encode_z(const pass *self, const item *next)
+{
+    const tw_description *description = self->replica->description;
+    size_t skip = description->settings->one_round
+                      ? tw_payload_bytes(description, next->block, TW_FORM(LEFT))
+                      : 0;
+    tw_batch_encode(&self->replica->batch,
+                    (tw_codec_op){pushed(self, Q_SIDE, next->roles.z), next->block->cols,
+                                  next->block->rank, description->wire, next->push_bytes + skip});
+}
+
+/* Encodes one side's products. `in_error` says that they will be taken out of the error. */
+static tw_status encode(const pass *self, int side, bool in_error, tw_error *err)
+{
+    tw_compressor *compressor = self->compressor;
+    tw_batch *batch = &self->replica->batch;
+    const tw_factor_arena *own = arena_of(self, side);
+    float *sum = compressor->sums[side].values, *negated = compressor->negated.values;
+    bool keeps_rounding = compressor->node && compressor->leads && in_error &&
+                          self->replica->description->wire != TW_WIRE_FP32;
+
+    if (compressor->node) {
+        const float *input = own->values;
+        tw_batch_fence(batch);
+        TW_TRY(tw_node_all_reduce(compressor->node, TW_ON_DEVICE, &input, 1, &sum, 1, own->count,
+                                  err));
+    }
+    if (keeps_rounding)
+        tw_batch_copy(batch, (tw_copy_op){.to = negated,
+                                          .from = sum,
+                                          .count = own->count,
+                                          .to_type = TW_F32,
+                                          .from_type = TW_F32,
+                                          .scale = -1});
+    for_each_block(self, side == P_SIDE ? encode_y : encode_z);
+    if (keeps_rounding) {
+        const float *terms[] = {sum, negated, own->values};
+        tw_batch_sum(batch, (tw_sum_op){own->values, terms, TW_COUNT(terms), own->count});
+        tw_batch_fence(batch);
+    }
+    return TW_OK;
+}
+
+/* Gives the parcel a push whose payload is still to be filled. */
+static tw_status start_push(const pass *self, tw_parcel *parcel, tw_error *err)
+{
+    const tw_description *description = self->replica->description;
+    block_list blocks = blocks_of(parcel);
+    tw_pb_part head = TW_INIT(PART);
+    head.turn = self->replica->turn;
+    head.part = parcel->index;
+    head.form = push_form(parcel);
+    head.n_blocks = blocks.count;
+    head.blocks = (uint32_t *)blocks.ids;
+    head.only_error = self->compressor->flags;
+
+    size_t bytes = 0;
+    for (size_t i = 0; i < blocks.count; i++) {
+        bytes += tw_payload_bytes(description, &description->blocks[blocks.ids[i]], head.form);
+        head.only_error[i] = !tw_gradients_cover(self->gradients, description, blocks.ids[i]);
+        if (head.only_error[i] && head.form != TW_FORM(RIGHT))
+            head.n_only_error = blocks.count;
+    }
+    tw_buffer *payload = tw_buffer_create(bytes);
+    if (!payload)
+        return tw_no_memory(err);
+    tw_status status = tw_packet_create(TW_KIND(PUSH), &head, payload, &parcel->push, err);
+    tw_buffer_release(payload);
+    parcel->projected = true;
+    parcel->owes_error = head.form != TW_FORM(LEFT) && description->settings->error_feedback;
+    return status;
+}
+
+static tw_status start_pushes(const pass *self, tw_error *err)
+{
+    for (size_t p = 0; p < self->parcels.count; p++)
+        TW_TRY(start_push(self, self->parcels.parcels[p], err));
+    return TW_OK;
+}
+
+tw_status tw_compressor_project(tw_compressor *compressor, tw_replica *replica,
+                                const tw_gradients *gradients, tw_parcels parcels, tw_error *err)
+{
+    const pass self = {compressor, replica, gradients, parcels};
+    bool one_round = replica->description->settings->one_round;
+    TW_TRY(start_pushes(&self, err));
+    for_each_block(&self, stage_inputs);
+    for_each_block(&self, project);
+    TW_TRY(encode(&self, P_SIDE, one_round, err));
+    if (one_round) {
+        for_each_block(&self, backproject);
+        TW_TRY(encode(&self, Q_SIDE, true, err));
+    }
+    return tw_batch_sync(&replica->batch, err);
+}
+
+tw_status tw_compressor_backproject(tw_compressor *compressor, tw_replica *replica,
+                                    const tw_gradients *gradients, tw_parcels parcels,
+                                    tw_error *err)
+{
+    const pass self = {compressor, replica, gradients, parcels};
+    TW_TRY(start_pushes(&self, err));
+    for_each_block(&self, decode_left);
+    for_each_block(&self, backproject);
+    TW_TRY(encode(&self, Q_SIDE, true, err));
+    return tw_batch_sync(&replica->batch, err);
+}
+
+static void mark_to_deflate(const pass *self, const item *next)
+{
+    self->replica->blocks[next->id].to_deflate = true;
+}
+
+static void subtract(const pass *self, const item *next)
+{
+    const tw_block_state *state = &self->replica->blocks[next->id];
+    tw_matrix_op op = matrix_op(self, next, state->p, state->q);
+    op.rank = tw_update_rank(self->replica->description, next->block);
+    tw_batch_subtract(&self->replica->batch, op);
+}
+
+tw_status tw_compressor_subtract(tw_compressor *compressor, tw_replica *replica,
+                                 const tw_gradients *gradients, tw_parcels parcels, tw_error *err)
+{
+    const pass self = {compressor, replica, gradients, parcels};
+    for (size_t p = 0; p < parcels.count; p++)
+        parcels.parcels[p]->owes_error = false;
+    if (gradients->abstains && !compressor->leads)
+        return TW_OK;
+    if (replica->description->settings->one_round) {
+        for_each_block(&self, mark_to_deflate);
+        TW_TRY(tw_basis_deflate(replica, err));
+    }
+    for_each_block(&self, subtract);
+    tw_batch_fence(&replica->batch);
+    return TW_OK;
+}

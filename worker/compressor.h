@@ -1,0 +1,77 @@
+/* worker/compressor.h: PowerSGD on one worker, with local error feedback.
+ *
+ *     project       E += G;  push P_i = E Q
+ *     backproject   with the reply P:  push Q_i = E^T P
+ *     subtract      E -= P Q_i^T, with both as they were rounded for the wire
+ *
+ * A one-round job pushes both products at once; replica/basis.h has its update. In a node these
+ * calls are collective and take all parts of the step at once; the push is the members' sum, and
+ * local rank 0 keeps that sum's rounding in its error. */
+#pragma once
+#include "proto/plan.h"
+#include "replica/replica.h"
+#include "worker/node/node.h"
+
+/* One worker's gradients for one step. */
+typedef struct {
+    void *const *arrays; /* by tensor; NULL if it has none */
+    float scale;
+    bool abstains;        /* this worker; others of its node may not */
+    const uint8_t *given; /* by tensor: whether any contributor of the node has one */
+} tw_gradients;
+
+/* A part on its way through a turn. */
+typedef struct {
+    uint32_t shard, index;
+    const tw_part *part;
+    enum { TW_AWAITS_FIRST, TW_AWAITS_SECOND, TW_AWAITS_NOTHING } stage;
+    tw_message reply; /* of its first round */
+    tw_packet push;   /* factors for the open round, kept until that closes */
+    bool projected, sent, in_window;
+    bool owes_error; /* what it has pushed is still to be taken out of the error */
+} tw_parcel;
+
+/* Zero it and set the first two members. */
+typedef struct {
+    tw_node *node; /* borrowed; NULL for a node of one */
+    bool leads;    /* local rank 0 */
+
+    tw_device *device;
+    struct tw_block_memory {
+        float *error;
+        float *gathered; /* batched blocks: their gradients, end to end */
+    } * blocks;
+    size_t block_room;
+    tw_factor_arena sums[2], negated; /* nodes: the members' P and Q, and the leader's scratch */
+    protobuf_c_boolean *flags;
+    size_t flag_room;
+} tw_compressor;
+
+/* Forgets the error, and frees its memory. */
+void tw_compressor_reset(tw_compressor *compressor);
+
+/* Allocates what the replica's blocks still lack. */
+tw_status tw_compressor_reserve(tw_compressor *compressor, tw_replica *replica, tw_error *err);
+
+typedef struct {
+    tw_parcel *const *parcels;
+    size_t count;
+} tw_parcels;
+
+/* The first two give each parcel its `push`. */
+tw_status tw_compressor_project(tw_compressor *compressor, tw_replica *replica,
+                                const tw_gradients *gradients, tw_parcels parcels, tw_error *err);
+tw_status tw_compressor_backproject(tw_compressor *compressor, tw_replica *replica,
+                                    const tw_gradients *gradients, tw_parcels parcels,
+                                    tw_error *err);
+tw_status tw_compressor_subtract(tw_compressor *compressor, tw_replica *replica,
+                                 const tw_gradients *gradients, tw_parcels parcels, tw_error *err);
+
+/* Whether any contributor of the node has a gradient for the block. */
+bool tw_gradients_cover(const tw_gradients *gradients, const tw_description *description,
+                        uint32_t block);
+
+/* Queues the copy of a block's own gradient to `to` as fp32, times the scale, with zeros for what
+ * is missing. The padding of a batched block is left alone. */
+void tw_gradients_gather(const tw_gradients *gradients, tw_replica *replica, uint32_t block,
+                         float *to, bool to_host);

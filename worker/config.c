@@ -1,0 +1,234 @@
+#include "worker/config.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/spec.h"
+#include "base/team.h"
+#include "base/text.h"
+#include "proto/description.h"
+#include "worker/node/node.h"
+
+enum { DEFAULT_RANK = 16, DEFAULT_GRACE_S = 10, DEFAULT_TIMEOUT_S = 600 };
+
+/* ---- Compression ---- */
+
+static tw_status set_compression_option(tw_pb_settings *settings, const char *key, const char *text,
+                                        tw_error *err)
+{
+    const struct {
+        const char *key;
+        protobuf_c_boolean *value;
+    } switches[] = {
+        {"error_feedback", &settings->error_feedback},
+        {"warm_start", &settings->warm_start},
+        {"dither", &settings->dither},
+        {"batched", &settings->batched},
+        {"one_round", &settings->one_round},
+    };
+    for (size_t i = 0; i < TW_COUNT(switches); i++) {
+        bool value;
+        if (strcmp(key, switches[i].key) != 0)
+            continue;
+        TW_TRY(tw_spec_switch(text, &value, err));
+        *switches[i].value = value;
+        return TW_OK;
+    }
+    if (strcmp(key, "start_step") == 0)
+        return tw_text_to_count(text, 0, INT64_MAX, &settings->start_step, err);
+    if (strcmp(key, "rank") == 0) {
+        uint64_t rank;
+        TW_TRY(tw_text_to_count(text, 1, TW_MAX_RANK, &rank, err));
+        settings->rank = (uint32_t)rank;
+        return TW_OK;
+    }
+    if (strcmp(key, "wire") == 0) {
+        settings->fp32_wire = strcmp(text, "fp32") == 0;
+        if (!settings->fp32_wire && strcmp(text, "int8") != 0)
+            return tw_fail(err, TW_INVALID, "'%s' is neither int8 nor fp32", text);
+        return TW_OK;
+    }
+    return tw_fail(err, TW_INVALID,
+                   "no such option; there are rank, wire, start_step, error_feedback, warm_start, "
+                   "dither, batched and one_round");
+}
+
+tw_status tw_compression_parse(const char *text, tw_pb_settings *settings, tw_error *err)
+{
+    tw_spec spec;
+    TW_TRY(tw_spec_parse(&spec, text, err));
+    if (strcmp(spec.name, "none") == 0)
+        return spec.count ? tw_fail(err, TW_INVALID, "none takes no options") : TW_OK;
+    if (strcmp(spec.name, "powersgd") != 0)
+        return tw_fail(err, TW_INVALID, "'%s' is neither powersgd nor none", spec.name);
+
+    settings->rank = DEFAULT_RANK;
+    settings->error_feedback = settings->warm_start = settings->dither = true;
+    for (size_t i = 0; i < spec.count; i++)
+        if (set_compression_option(settings, spec.pairs[i].key, spec.pairs[i].value, err) != TW_OK)
+            return tw_wrap(err, TW_INVALID, "%s", spec.pairs[i].key);
+    return TW_OK;
+}
+
+static tw_status resolve_training(tw_config *config, const tw_options *options, tw_error *err)
+{
+    tw_pb_settings *settings = &config->settings;
+    const char *optimizer = options->optimizer ? options->optimizer : "adamw";
+    const char *reply = options->reply ? options->reply : "factors";
+
+    settings->optimizer = "none";
+    if (strcmp(optimizer, "none") != 0) {
+        TW_TRY(tw_optimizer_parse(optimizer, &config->optimizer, config->initial_options, err));
+        settings->optimizer = (char *)config->optimizer->name;
+    }
+    if (tw_compression_parse(options->compression ? options->compression : "powersgd", settings,
+                             err) != TW_OK)
+        return tw_wrap(err, TW_INVALID, "compression");
+    settings->dense_reply = strcmp(reply, "dense") == 0;
+    if (!settings->dense_reply && strcmp(reply, "factors") != 0)
+        return tw_fail(err, TW_INVALID, "reply: '%s' is neither factors nor dense", reply);
+    if (!(options->max_grad_norm >= 0))
+        return tw_fail(err, TW_INVALID, "max_grad_norm is %g; it cannot be negative",
+                       options->max_grad_norm);
+    config->max_grad_norm = isinf(options->max_grad_norm) ? 0 : options->max_grad_norm;
+    return tw_settings_check(settings, err);
+}
+
+/* ---- Ranks ---- */
+
+/* Reads the first of the variables that is set. `found`, if not NULL, gets its name or NULL. */
+static tw_status read_variable(const char *const *names, uint32_t *value, const char **found,
+                               tw_error *err)
+{
+    while (*names && !tw_env(*names))
+        names++;
+    if (found)
+        *found = *names;
+    if (!*names)
+        return TW_OK;
+    char text[32];
+    uint64_t wide;
+    snprintf(text, sizeof text, "%s", tw_env(*names));
+    if (tw_text_to_count(tw_text_trim(text), 0, INT32_MAX, &wide, err) != TW_OK)
+        return tw_wrap(err, TW_INVALID, "%s", *names);
+    *value = (uint32_t)wide;
+    return TW_OK;
+}
+
+#define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+static tw_status read_launcher(tw_config *config, tw_error *err)
+{
+    const char *rank_from, *node_from;
+    TW_TRY(read_variable(NAMES("RANK", "JOB_COMPLETION_INDEX", "SLURM_PROCID"), &config->rank,
+                         &rank_from, err));
+    TW_TRY(
+        read_variable(NAMES("WORLD_SIZE", "SLURM_NTASKS"), &config->policy.world_size, NULL, err));
+    TW_TRY(read_variable(NAMES("LOCAL_WORLD_SIZE"), &config->local_size, &node_from, err));
+    if (node_from)
+        TW_TRY(read_variable(NAMES("LOCAL_RANK"), &config->local_rank, NULL, err));
+    /* A Pod's index counts nodes. */
+    if (rank_from && strcmp(rank_from, "JOB_COMPLETION_INDEX") == 0)
+        config->rank = (uint32_t)tw_min(
+            (uint64_t)config->rank * config->local_size + config->local_rank, INT32_MAX);
+    return TW_OK;
+}
+
+static tw_status resolve_ranks(tw_config *config, const tw_options *options, tw_error *err)
+{
+    tw_pb_policy *policy = &config->policy;
+    if (options->world_size > 0) {
+        config->rank = options->rank;
+        policy->world_size = options->world_size;
+        config->local_rank = options->local_rank;
+        config->local_size = (uint32_t)tw_max(options->local_size, 1);
+    } else {
+        policy->world_size = config->local_size = 1;
+        TW_TRY(read_launcher(config, err));
+    }
+
+    if (policy->world_size < 1 || policy->world_size > TW_MAX_WORKERS ||
+        config->rank >= TW_MAX_WORKERS)
+        return tw_fail(err, TW_INVALID, "rank %u of %u; a job has 1 to %d workers", config->rank,
+                       policy->world_size, TW_MAX_WORKERS);
+    if (config->rank >= policy->world_size && !config->resume)
+        return tw_fail(err, TW_INVALID,
+                       "rank %u is not below the world size of %u; only a worker that resumes may "
+                       "join beyond it",
+                       config->rank, policy->world_size);
+    if (config->local_size > TW_MAX_NODE_SIZE || config->local_rank >= config->local_size ||
+        config->local_rank > config->rank)
+        return tw_fail(
+            err, TW_INVALID,
+            "rank %u cannot be local rank %u of %u: a node is up to %d consecutive ranks",
+            config->rank, config->local_rank, config->local_size, TW_MAX_NODE_SIZE);
+    return TW_OK;
+}
+
+/* ---- The rest ---- */
+
+static tw_status to_ms(const char *name, double seconds, double fallback, uint64_t *ms,
+                       tw_error *err)
+{
+    if (!(seconds >= 0 && seconds * 1000 <= (double)TW_MAX_WAIT_MS))
+        return tw_fail(err, TW_INVALID, "%s is %g s; it must be positive and at most a year", name,
+                       seconds);
+    *ms = (uint64_t)ceil((seconds > 0 ? seconds : fallback) * 1000);
+    return TW_OK;
+}
+
+static tw_status resolve_policy(tw_config *config, const tw_options *options, tw_error *err)
+{
+    const char *resume = tw_env("THINWIRE_RESUME");
+    if (resume && tw_spec_switch(resume, &config->resume, err) != TW_OK)
+        return tw_wrap(err, TW_INVALID, "THINWIRE_RESUME");
+    config->resume |= options->resume != 0;
+
+    tw_pb_policy *policy = &config->policy;
+    TW_TRY(resolve_ranks(config, options, err));
+    policy->min_workers = options->min_workers;
+    if (policy->min_workers > policy->world_size)
+        return tw_fail(err, TW_INVALID, "min_workers is %u, more than the world size of %u",
+                       policy->min_workers, policy->world_size);
+    TW_TRY(to_ms("grace", options->grace_s, DEFAULT_GRACE_S, &policy->grace_ms, err));
+    return to_ms("timeout", options->timeout_s, DEFAULT_TIMEOUT_S, &policy->timeout_ms, err);
+}
+
+static tw_status resolve_servers(tw_config *config, const tw_options *options, tw_error *err)
+{
+    size_t count;
+    TW_TRY(tw_address_parse_list(options->servers, &config->servers, &count, err));
+    config->shard_count = (uint32_t)count;
+    for (size_t i = 0; i < count; i++)
+        tw_text_append(config->server_list, sizeof config->server_list, "%s%s", i ? "," : "",
+                       config->servers[i].text);
+
+    const char *job = options->job ? options->job : tw_env("THINWIRE_JOB");
+    TW_TRY(tw_job_name_check(job ? job : "default", err));
+    snprintf(config->job, sizeof config->job, "%s", job ? job : "default");
+    if (options->token && !(config->token = strdup(options->token)))
+        return tw_no_memory(err);
+    return TW_OK;
+}
+
+tw_status tw_config_resolve(tw_config *config, const tw_options *options, tw_error *err)
+{
+    *config = (tw_config){.settings = TW_INIT(SETTINGS), .policy = TW_INIT(POLICY)};
+    uint32_t threads = options->threads;
+    if (threads == 0)
+        TW_TRY(read_variable(NAMES("THINWIRE_THREADS"), &threads, NULL, err));
+    config->threads = (unsigned)tw_max(threads, 1);
+
+    TW_TRY(resolve_servers(config, options, err));
+    TW_TRY(resolve_training(config, options, err));
+    return resolve_policy(config, options, err);
+}
+
+void tw_config_free(tw_config *config)
+{
+    free(config->servers);
+    free(config->token);
+    *config = (tw_config){0};
+}

@@ -1,0 +1,38 @@
+/* worker/config.h: a client's options, checked, with the environment's defaults filled in. */
+#pragma once
+#include "kernels/optimizer.h"
+#include "net/address.h"
+#include "net/net.h"
+#include "proto/limits.h"
+#include "proto/message.h"
+
+typedef struct {
+    tw_address *servers;
+    uint32_t shard_count;
+    char server_list[256]; /* for messages */
+    char job[TW_MAX_JOB_NAME_BYTES + 1];
+    char *token;
+
+    tw_pb_settings settings;
+    const tw_optimizer *optimizer; /* NULL to only reduce */
+    double initial_options[TW_MAX_OPTIONS];
+    double max_grad_norm;
+
+    uint32_t rank, local_rank;
+    uint32_t local_size; /* 0 for one that only watches the job */
+    tw_pb_policy policy;
+    bool resume;
+    unsigned threads;
+} tw_config;
+
+/* Free it even after an error. */
+tw_status tw_config_resolve(tw_config *config, const tw_options *options, tw_error *err);
+void tw_config_free(tw_config *config);
+
+/* Reads "powersgd:rank=16,wire=int8" or "none" into the settings that concern compression. */
+tw_status tw_compression_parse(const char *text, tw_pb_settings *settings, tw_error *err);
+
+static inline uint32_t tw_config_first_rank(const tw_config *config)
+{
+    return config->rank - config->local_rank;
+}

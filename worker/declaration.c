@@ -1,0 +1,143 @@
+#include "worker/declaration.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/dtype.h"
+#include "base/memory.h"
+#include "replica/intent.h"
+#include "replica/tensors.h"
+
+/* One allocation per tensor. */
+typedef struct {
+    tw_pb_tensor tensor;
+    uint64_t shape[TW_MAX_DIMS];
+    char name[];
+} owned_tensor;
+
+tw_status tw_declare_group(tw_client *client, uint32_t group, tw_error *err)
+{
+    tw_declaration *declared = &client->declared;
+    if (group >= TW_MAX_GROUPS)
+        return tw_fail(err, TW_INVALID, "group %u; the limit is %d groups", group, TW_MAX_GROUPS);
+    if (!tw_list_reserve(&declared->options, &declared->group_room, group + 1,
+                         sizeof *declared->options))
+        return tw_no_memory(err);
+    for (; declared->group_count <= group; declared->group_count++)
+        memcpy(declared->options[declared->group_count], client->config.initial_options,
+               sizeof *declared->options);
+    return TW_OK;
+}
+
+static tw_status check_new(const tw_client *client, const tw_pb_tensor *tensor, const void *data,
+                           tw_error *err)
+{
+    const tw_declaration *declared = &client->declared;
+    TW_TRY(tw_tensor_check(tensor, err));
+    if (declared->count == TW_MAX_TENSORS)
+        return tw_fail(err, TW_INVALID, "more than the limit of %d tensors", TW_MAX_TENSORS);
+    for (size_t i = 0; i < declared->count; i++)
+        if (strcmp(declared->tensors[i]->name, tensor->name) == 0)
+            return tw_fail(err, TW_INVALID, "two tensors are named %s", tensor->name);
+
+    bool needs_data = client->config.optimizer || tensor->flags & TW_TENSOR_BUFFER;
+    for (size_t i = 0; i < tensor->n_shape; i++)
+        needs_data &= tensor->shape[i] > 0;
+    if (needs_data && !data)
+        return tw_fail(err, TW_INVALID, "tensor %s has no data", tensor->name);
+    if ((uintptr_t)data % tw_dtype_bytes(tensor->dtype) != 0)
+        return tw_fail(err, TW_INVALID, "the data of tensor %s is not aligned", tensor->name);
+    return TW_OK;
+}
+
+tw_status tw_declare_tensor(tw_client *client, const tw_tensor *tensor, tw_error *err)
+{
+    tw_declaration *declared = &client->declared;
+    if (!tensor->name || (tensor->dim_count > 0 && !tensor->shape))
+        return tw_fail(err, TW_INVALID, "a tensor needs a name and a shape");
+    bool is_buffer = tensor->flags & TW_TENSOR_BUFFER;
+    tw_pb_tensor given = TW_INIT(TENSOR);
+    given.name = (char *)tensor->name;
+    given.n_shape = tensor->dim_count;
+    given.shape = (uint64_t *)tensor->shape;
+    given.dtype = tensor->dtype;
+    given.group = is_buffer ? 0 : tensor->group;
+    given.flags = is_buffer ? tensor->flags & ~(uint32_t)TW_TENSOR_UNCOMPRESSED : tensor->flags;
+    TW_TRY(check_new(client, &given, tensor->data, err));
+    TW_TRY(tw_declare_group(client, given.group, err));
+
+    size_t name_bytes = strlen(given.name) + 1;
+    if (!tw_list_reserve(&declared->tensors, &declared->tensor_room, declared->count + 1,
+                         sizeof(tw_pb_tensor *)) ||
+        !tw_list_reserve(&declared->data, &declared->data_room, declared->count + 1,
+                         sizeof(void *)))
+        return tw_no_memory(err);
+    owned_tensor *copy = malloc(sizeof *copy + name_bytes);
+    if (!copy)
+        return tw_no_memory(err);
+    copy->tensor = given;
+    copy->tensor.name = memcpy(copy->name, given.name, name_bytes);
+    copy->tensor.shape = copy->shape;
+    for (size_t i = 0; i < given.n_shape; i++)
+        copy->shape[i] = given.shape[i];
+    declared->tensors[declared->count] = &copy->tensor;
+    declared->data[declared->count++] = is_buffer || client->config.optimizer ? tensor->data : NULL;
+    return TW_OK;
+}
+
+void tw_declaration_free(tw_declaration *declared)
+{
+    for (size_t i = 0; i < declared->count; i++)
+        free(declared->tensors[i]);
+    free(declared->tensors);
+    free(declared->data);
+    free(declared->options);
+    *declared = (tw_declaration){0};
+}
+
+tw_pb_description tw_declared_description(const tw_client *client)
+{
+    tw_pb_description view = TW_INIT(DESCRIPTION);
+    view.settings = (tw_pb_settings *)&client->config.settings;
+    view.tensors = client->declared.tensors;
+    view.n_tensors = client->declared.count;
+    view.shard_count = client->config.shard_count;
+    return view;
+}
+
+tw_status tw_declared_check_complete(const tw_client *client, tw_error *err)
+{
+    size_t count = client->declared.count;
+    if (count >= tw_replica_tensor_count(client->replica))
+        return TW_OK;
+    tw_difference difference = {.values[1] = "none"};
+    snprintf(difference.subject, sizeof difference.subject, "tensor %zu", count);
+    snprintf(difference.values[0], sizeof difference.values[0], "%s",
+             client->replica->description->tensors[count]->name);
+    return tw_job_disagrees(&difference, client->config.rank, err);
+}
+
+tw_status tw_declared_bind(tw_client *client, tw_error *err)
+{
+    const tw_description *description = client->replica->description;
+    if (!description || client->config.local_size == 0)
+        return TW_OK;
+    size_t shared = tw_min(client->declared.count, description->tensor_count);
+    if (shared == client->bound_count && shared > 0)
+        return TW_OK;
+
+    tw_pb_description own = tw_declared_description(client);
+    tw_difference difference;
+    if (tw_descriptions_differ(description->source, &own, &difference))
+        return tw_job_disagrees(&difference, client->config.rank, err);
+    /* Tensors that the job got later may yet be declared; those it got with ours will not. */
+    if (shared > 0 && shared < description->tensor_count &&
+        description->tensors[shared]->turn == description->tensors[shared - 1]->turn)
+        return tw_declared_check_complete(client, err);
+
+    for (; client->bound_count < shared; client->bound_count++)
+        TW_TRY(tw_replica_bind(client->replica, client->bound_count,
+                               client->declared.data[client->bound_count], err));
+    return TW_OK;
+}
