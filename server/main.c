@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "base/team.h"
 #include "base/text.h"
+#include "server/monitor.h"
 #include "server/server.h"
 
 enum {
@@ -18,6 +19,7 @@ enum {
     STATE_DIR,
     THREADS,
     MAX_MEMORY,
+    METRICS,
     TOKEN_FILE,
     TLS_CERT,
     TLS_KEY,
@@ -34,6 +36,8 @@ static const struct argp_option OPTIONS[] = {
     {"threads", THREADS, "N", 0, "For reducing, and for each job's optimizer (default: 1)", 1},
     {"max-memory", MAX_MEMORY, "SIZE", 0,
      "Refuse jobs that would not fit, as in 8G (default: what this process may use)", 1},
+    {"metrics", METRICS, "HOST:PORT", 0,
+     "Serve /metrics and /healthz here, over plain HTTP and to anyone", 1},
     {"token-file", TOKEN_FILE, "FILE", 0, "Demand this token (default: THINWIRE_TOKEN)", 2},
     {"tls-cert", TLS_CERT, "FILE", 0, "Serve TLS with this PEM certificate", 2},
     {"tls-key", TLS_KEY, "FILE", 0, "The certificate's PEM key", 2},
@@ -48,7 +52,7 @@ static const struct argp_option OPTIONS[] = {
 
 typedef struct {
     tw_server_config server;
-    const char *token_file;
+    const char *token_file, *metrics_address;
     uint64_t parent;
 } settings;
 
@@ -90,6 +94,9 @@ static tw_status read_flag(void *context, int key, const char *text, tw_error *e
         break;
     case MAX_MEMORY:
         return read_size(text, &self->server.memory_bytes, err);
+    case METRICS:
+        self->metrics_address = text;
+        break;
     case TOKEN_FILE:
         self->token_file = text;
         break;
@@ -157,14 +164,17 @@ static void set_up_process(void)
     mallopt(M_MMAP_THRESHOLD, 32 * TW_MIB);
 }
 
-static tw_status serve(const settings *self, tw_error *err)
+static tw_status serve(const settings *self, tw_monitor *monitor, tw_error *err)
 {
     tw_server *server;
     TW_TRY(tw_server_create(&self->server, &server, err));
     printf("listening on %s\n", tw_server_address(server));
     fflush(stdout);
-    while (!stopping && (!self->parent || (uint64_t)getppid() == self->parent))
+    while (!stopping && (!self->parent || (uint64_t)getppid() == self->parent)) {
+        if (monitor)
+            tw_monitor_attend(monitor, server);
         tw_server_poll(server);
+    }
     tw_server_destroy(server);
     return TW_OK;
 }
@@ -195,8 +205,14 @@ int main(int argc, char **argv)
     tw_status status = self.token_file ? tw_token_read_file(self.token_file, &token, &err) : TW_OK;
     if (token)
         self.server.listen.credentials.token = token;
+    tw_monitor *monitor = NULL;
+    if (status == TW_OK && self.metrics_address)
+        status = tw_monitor_create(self.metrics_address, &monitor, &err);
+    if (monitor)
+        tw_log(TW_LOG_INFO, "metrics on http://%s/metrics", tw_monitor_address(monitor));
     if (status == TW_OK)
-        status = serve(&self, &err);
+        status = serve(&self, monitor, &err);
+    tw_monitor_destroy(monitor);
     free(token);
     if (status != TW_OK)
         tw_log(TW_LOG_ERROR, "%s", err.message);

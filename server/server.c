@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "server/admission.h"
+#include "server/metrics.h"
 #include "server/watch.h"
 
 static const uint64_t POLL_MS = 100, SWEEP_MS = 2000, HELLO_MS = 30000;
@@ -407,4 +408,12 @@ void tw_server_destroy(tw_server *server)
 const char *tw_server_address(const tw_server *server)
 {
     return tw_net_address(server->host.net);
+}
+
+char *tw_server_metrics(const tw_server *server)
+{
+    size_t open_count = 0;
+    for (size_t i = 0; i < server->peer_count; i++)
+        open_count += !server->peers[i]->ended;
+    return tw_metrics_text(&server->host, server->jobs, server->job_count, open_count);
 }

@@ -22,5 +22,8 @@ void tw_server_destroy(tw_server *server);
 
 const char *tw_server_address(const tw_server *server);
 
+/* In Prometheus' text format. The caller frees it. NULL if memory ran out. */
+char *tw_server_metrics(const tw_server *server);
+
 /* Handles what has happened, waiting up to a tenth of a second for something to. */
 void tw_server_poll(tw_server *server);
