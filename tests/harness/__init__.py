@@ -1,5 +1,6 @@
 """What the tests that launch real programs share. tests/conftest.py has the fixtures."""
 
+from harness.certificates import Certificates
 from harness.cluster import BIN, BUILD, FASHION_MNIST, ROOT, Cluster, Server, addresses
 from harness.idx import idx_bytes, write_data_set
 from harness.process import Process, wait_until
@@ -9,6 +10,7 @@ __all__ = [
     "BUILD",
     "FASHION_MNIST",
     "ROOT",
+    "Certificates",
     "Cluster",
     "Process",
     "Server",
