@@ -44,8 +44,8 @@ lint: build-tests venv
 	@scripts/install-packages lint
 	@scripts/lint $(BUILD) $(VENV)
 
-bench: build-tests venv
-	$(VENV)/bin/python bench/run.py
+bench: build-tests
+	$(BUILD)/bin/bench-kernels
 
 gpu-check:
 	@cmake -S . -B $(BUILD)-gpu --log-level=WARNING -DTHINWIRE_GPU_CHECK_ONLY=ON $(CMAKE_FLAGS)
