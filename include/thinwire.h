@@ -126,10 +126,12 @@ TW_API tw_status tw_tensor_add(tw_client *client, const tw_tensor *tensor, tw_er
 /* Tells the client that a tensor's values now live at `data`. */
 TW_API tw_status tw_tensor_move(tw_client *client, size_t tensor, void *data, tw_error *err);
 
-/* Sets one option of the optimizer, such as "lr", for one group, from the next step on.
+/* Set or get one option of the optimizer, such as "lr", for one group, from the next step on.
  * A group starts with the options of tw_options.optimizer. Switches are 0 or 1. */
 TW_API tw_status tw_group_set(tw_client *client, uint32_t group, const char *option, double value,
                               tw_error *err);
+TW_API tw_status tw_group_get(const tw_client *client, uint32_t group, const char *option,
+                              double *value, tw_error *err);
 
 /* ---- Training ---- */
 

@@ -77,6 +77,15 @@ tw_status tw_optimizer_set(const tw_optimizer *optimizer, double *options, const
     return TW_OK;
 }
 
+tw_status tw_optimizer_get(const tw_optimizer *optimizer, const double *options, const char *name,
+                           double *value, tw_error *err)
+{
+    size_t index;
+    TW_TRY(find_option(optimizer, name, &index, err));
+    *value = options[index];
+    return TW_OK;
+}
+
 tw_status tw_optimizer_check(const tw_optimizer *optimizer, const double *options, tw_error *err)
 {
     for (size_t i = 0; i < optimizer->option_count; i++)

@@ -55,5 +55,8 @@ tw_status tw_optimizer_parse(const char *text, const tw_optimizer **optimizer,
 tw_status tw_optimizer_set(const tw_optimizer *optimizer, double *options, const char *name,
                            double value, tw_error *err);
 
+tw_status tw_optimizer_get(const tw_optimizer *optimizer, const double *options, const char *name,
+                           double *value, tw_error *err);
+
 /* Checks every range, and that the options go together. */
 tw_status tw_optimizer_check(const tw_optimizer *optimizer, const double *options, tw_error *err);

@@ -229,16 +229,33 @@ tw_status tw_tensor_move(tw_client *client, size_t tensor, void *data, tw_error 
 }
 
 /* Called for many groups in every step, and it touches nothing that tw_client_run() guards. */
-tw_status tw_group_set(tw_client *client, uint32_t group, const char *option, double value,
-                       tw_error *err)
+static tw_status check_has_options(const tw_client *client, const char *option, tw_error *err)
 {
     if (!client || !option)
         return tw_fail(err, TW_INVALID, "the client or the option is NULL");
     if (!client->config.optimizer)
         return tw_fail(err, TW_INVALID, "a job with no optimizer has no option %s", option);
+    return TW_OK;
+}
+
+tw_status tw_group_set(tw_client *client, uint32_t group, const char *option, double value,
+                       tw_error *err)
+{
+    TW_TRY(check_has_options(client, option, err));
     TW_TRY(tw_declare_group(client, group, err));
     return tw_optimizer_set(client->config.optimizer, client->declared.options[group], option,
                             value, err);
+}
+
+tw_status tw_group_get(const tw_client *client, uint32_t group, const char *option, double *value,
+                       tw_error *err)
+{
+    TW_TRY(check_has_options(client, option, err));
+    if (!value)
+        return tw_fail(err, TW_INVALID, "the value is NULL");
+    const double *options = group < client->declared.group_count ? client->declared.options[group]
+                                                                 : client->config.initial_options;
+    return tw_optimizer_get(client->config.optimizer, options, option, value, err);
 }
 
 /* ---- The job ---- */
