@@ -53,19 +53,16 @@ static tw_status read_header(const tw_idx_source *source, unsigned dim_count, tw
     return TW_OK;
 }
 
+/* Asks for one byte too many, which takes gzip through its checksum. `items` has room for it. */
 static tw_status read_items(const tw_idx_source *source, uint8_t *items, size_t bytes,
                             tw_error *err)
 {
     size_t got;
-    TW_TRY(source->read(source->context, items, bytes, &got, err));
+    TW_TRY(source->read(source->context, items, bytes + 1, &got, err));
     if (got < bytes)
         return tw_fail(err, TW_INVALID, "truncated: got %zu bytes of data, expected %zu", got,
                        bytes);
-
-    /* Reaching the end also makes gzip compare its checksum. */
-    uint8_t extra;
-    TW_TRY(source->read(source->context, &extra, 1, &got, err));
-    if (got)
+    if (got > bytes)
         return tw_fail(err, TW_INVALID, "holds more than the %zu bytes of data in its header",
                        bytes);
     return TW_OK;
@@ -80,7 +77,7 @@ tw_status tw_idx_parse(const tw_idx_source *source, unsigned dim_count, tw_idx *
         return tw_fail(err, TW_INVALID, "truncated: too short for the %zu bytes in its header",
                        bytes);
 
-    parsed.items = tw_array_alloc(bytes);
+    parsed.items = tw_array_alloc(bytes + 1);
     if (!parsed.items)
         return tw_no_memory(err);
     tw_status status = read_items(source, parsed.items, bytes, err);
