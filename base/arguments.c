@@ -25,7 +25,8 @@ static error_t on_key(int key, char *text, struct argp_state *state)
         state->next = state->argc;
         return 0;
     }
-    for (const struct argp_option *option = self->syntax->options; option->name; option++) {
+    for (const struct argp_option *option = self->syntax->options; option->name || option->doc;
+         option++) {
         tw_error err;
         if (option->key != key)
             continue;

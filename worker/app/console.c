@@ -21,8 +21,10 @@ static bool on_terminal(void)
     return isatty(STDERR_FILENO) && !(type && strcmp(type, "dumb") == 0);
 }
 
-void tw_console_line(const char *format, ...)
+void tw_log(tw_log_level level, const char *format, ...)
 {
+    if (level == TW_LOG_DEBUG)
+        return;
     char raw[1280], line[1280];
     va_list args;
     va_start(args, format);
@@ -36,8 +38,7 @@ void tw_console_line(const char *format, ...)
 static void write_log(void *context, tw_log_level level, const char *line)
 {
     (void)context;
-    if (level != TW_LOG_DEBUG)
-        tw_console_line("%s", line);
+    tw_log(level, "%s", line);
 }
 
 void tw_console_capture_log(void)
@@ -85,7 +86,7 @@ void tw_console_progress(tw_progress *progress, uint64_t step, double loss)
     if (bar)
         draw_bar((double)step / (double)progress->total_steps, caption);
     else
-        tw_console_line("rank %" PRIu32 ": %s", progress->rank, caption);
+        tw_log(TW_LOG_INFO, "rank %" PRIu32 ": %s", progress->rank, caption);
 
     progress->shown_ms = now_ms;
     progress->shown_step = step;

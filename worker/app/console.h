@@ -1,13 +1,13 @@
-/* worker/app/console.h: lines and progress on stderr. The main thread only. */
+/* worker/app/console.h: lines and progress on stderr. The main thread only.
+ *
+ * This program defines its own tw_log(), which writes above the progress bar. Linking base's would
+ * bring a second tw_log_redirect(), which would hide libthinwire's. */
 #pragma once
-#include "base/error.h"
+#include "base/log.h"
 
 #define TW_PROGRAM "thinwire-worker"
 
-/* Writes one line, above the progress bar if there is one. Control characters are escaped. */
-TW_PRINTF(1) void tw_console_line(const char *format, ...);
-
-/* Sends the library's log here too. */
+/* Sends the library's log to our tw_log(). */
 void tw_console_capture_log(void);
 
 typedef struct {

@@ -1,10 +1,9 @@
 #include "worker/app/flags.h"
 
-#include <argp.h>
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/arguments.h"
 #include "base/sizes.h"
 #include "base/team.h"
 #include "base/text.h"
@@ -120,8 +119,9 @@ static tw_status read_device(const char *text, tw_flags *flags, tw_error *err)
     return tw_fail(err, TW_INVALID, "'%s' is not auto, cpu or cuda", text);
 }
 
-static tw_status read_flag(parser *self, int key, const char *text, tw_error *err)
+static tw_status read_flag(void *context, int key, const char *text, tw_error *err)
 {
+    parser *self = context;
     tw_flags *flags = self->flags;
     tw_options *client = &flags->client;
 
@@ -211,40 +211,12 @@ static tw_status fill_defaults(parser *self, tw_error *err)
     return TW_OK;
 }
 
-static const char *flag_name(int key)
-{
-    const struct argp_option *option = OPTIONS;
-    while (option->key != key)
-        option++;
-    return option->name;
-}
-
-static error_t on_key(int key, char *text, struct argp_state *state)
-{
-    tw_error err;
-
-    if (key == ARGP_KEY_INIT) {
-        state->err_stream = NULL; /* getopt has named a wrong flag; argp would add a second line */
-        return 0;
-    }
-    if (key == ARGP_KEY_ARG) {
-        tw_console_line("unexpected argument '%s'", text);
-        return EINVAL;
-    }
-    if (key < SERVERS || key > VERSION)
-        return ARGP_ERR_UNKNOWN;
-    if (read_flag(state->input, key, text, &err) == TW_OK)
-        return 0;
-    tw_console_line("--%s: %s", flag_name(key), err.message);
-    return EINVAL;
-}
-
 bool tw_flags_parse(int argc, char **argv, tw_flags *flags)
 {
-    static const struct argp argp = {
+    static const tw_syntax syntax = {
         .options = OPTIONS,
-        .parser = on_key,
-        .doc = "Trains a built-in model as one worker of a thinwire job.",
+        .help = "Trains a built-in model as one worker of a thinwire job.",
+        .read_flag = read_flag,
     };
     static char program[] = TW_PROGRAM;
     parser self = {.flags = flags};
@@ -256,10 +228,10 @@ bool tw_flags_parse(int argc, char **argv, tw_flags *flags)
         .batch = DEFAULT_BATCH,
     };
     argv[0] = program;
-    if (argp_parse(&argp, argc, argv, 0, NULL, &self) != 0)
+    if (tw_arguments_parse(&syntax, argc, argv, &self) < 0)
         return false;
     if (fill_defaults(&self, &err) == TW_OK)
         return true;
-    tw_console_line("%s", err.message);
+    tw_log(TW_LOG_ERROR, "%s", err.message);
     return false;
 }

@@ -2,14 +2,11 @@
 #include <inttypes.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <string.h>
 
-#include "base/spec.h"
+#include "base/arguments.h"
 #include "base/text.h"
 #include "worker/app/console.h"
 #include "worker/app/train.h"
-
-enum { EXIT_OK, EXIT_FAILED, EXIT_USAGE };
 
 typedef struct {
     tw_flags flags;
@@ -44,14 +41,7 @@ static void interrupt_on_signals(tw_client *client)
 static tw_status configure(worker *self, tw_error *err)
 {
     TW_TRY(tw_client_create(&self->flags.client, &self->client, err));
-    tw_spec spec;
-    self->rate = 1e-3;
-    TW_TRY(tw_spec_parse(&spec, self->flags.client.optimizer ? self->flags.client.optimizer : "",
-                         err));
-    for (size_t i = 0; i < spec.count; i++)
-        if (strcmp(spec.pairs[i].key, "lr") == 0)
-            TW_TRY(tw_text_to_double(spec.pairs[i].value, &self->rate, err));
-    return TW_OK;
+    return tw_group_get(self->client, 0, "lr", &self->rate, err);
 }
 
 static tw_status move_to_gpu(worker *self, tw_error *err)
@@ -104,8 +94,8 @@ static void announce(const worker *self)
     char reason[sizeof self->why_no_gpu.message + 4] = "";
     if (self->why_no_gpu.status != TW_OK)
         tw_text_append(reason, sizeof reason, " (%s)", self->why_no_gpu.message);
-    tw_console_line("rank %" PRIu32 ": joined at step %" PRIu64 ", on %s%s", stats.rank, stats.step,
-                    self->backend->device, reason);
+    tw_log(TW_LOG_INFO, "rank %" PRIu32 ": joined at step %" PRIu64 ", on %s%s", stats.rank,
+           stats.step, self->backend->device, reason);
 }
 
 static tw_status work(worker *self, tw_error *err)
@@ -126,14 +116,14 @@ static tw_status work(worker *self, tw_error *err)
 static int run(worker *self, int argc, char **argv)
 {
     if (!tw_flags_parse(argc, argv, &self->flags))
-        return EXIT_USAGE;
+        return TW_EXIT_USAGE;
 
     tw_error err;
     tw_status configured = configure(self, &err);
     if (configured == TW_OK && work(self, &err) == TW_OK)
-        return EXIT_OK;
-    tw_console_line("%s", err.message);
-    return configured == TW_INVALID ? EXIT_USAGE : EXIT_FAILED;
+        return TW_EXIT_OK;
+    tw_log(TW_LOG_ERROR, "%s", err.message);
+    return configured == TW_INVALID ? TW_EXIT_USAGE : TW_EXIT_FAILED;
 }
 
 int main(int argc, char **argv)

@@ -51,7 +51,7 @@ void tw_report_summary(const tw_report *report)
             tw_text_append(line, sizeof line, " in place of %s each way (%.1f%% saved)",
                            format_bytes(whole).text, 100 * saved);
     }
-    tw_console_line("%s", line);
+    tw_log(TW_LOG_INFO, "%s", line);
 }
 
 tw_status tw_report_json(const tw_report *report, tw_error *err)
