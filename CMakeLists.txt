@@ -17,10 +17,9 @@ endif()
 include(cmake/Dependencies.cmake)
 
 foreach(part base kernels proto replica net server worker cli)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)
-    add_subdirectory(${part})
-  endif()
+  add_subdirectory(${part})
 endforeach()
+include(cmake/Install.cmake)
 
 if(THINWIRE_TESTS)
   enable_testing()

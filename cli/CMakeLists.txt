@@ -2,4 +2,3 @@
 add_executable(thinwire-cli keeper.c launcher.c main.c run.c)
 set_target_properties(thinwire-cli PROPERTIES OUTPUT_NAME thinwire)
 target_link_libraries(thinwire-cli PRIVATE tw_base)
-install(TARGETS thinwire-cli)

@@ -8,6 +8,13 @@ install(TARGETS ${programs})
 install(TARGETS thinwire EXPORT thinwire INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(FILES include/thinwire.h TYPE INCLUDE)
 
+# These exist only where nvcc was found, and are looked for beside the library.
+foreach(plugin thinwire_cuda thinwire-worker-cuda)
+  if(TARGET ${plugin})
+    install(TARGETS ${plugin} DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  endif()
+endforeach()
+
 # For find_package(thinwire), which gives the target thinwire::thinwire.
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/thinwire)
 install(EXPORT thinwire NAMESPACE thinwire:: FILE thinwireConfig.cmake DESTINATION ${package_dir})

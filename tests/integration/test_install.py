@@ -46,7 +46,7 @@ def test_the_programs_run_on_the_installed_library(cluster, prefix):
         "thinwire-worker",
     }
     worker = programs / "thinwire-worker"
-    assert f"libthinwire.so.0 => {prefix}/" in cluster.start("ldd", worker).output()
+    assert f"libthinwire.so.1 => {prefix}/" in cluster.start("ldd", worker).output()
 
     flags = ["--model", "synthetic:8", "--steps", 2, "--json"]
     assert cluster.start(programs / "thinwire", "run", "--", worker, *flags).result()["steps"] == 2
