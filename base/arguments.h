@@ -7,7 +7,7 @@
 enum { TW_EXIT_OK, TW_EXIT_FAILED, TW_EXIT_USAGE };
 
 typedef struct {
-    const struct argp_option *options; /* keys are above 255, since no flag has a short form */
+    const struct argp_option *options; /* keys are above 255, unless a flag has a short form */
     const char *arguments;             /* for the usage line; NULL if it takes none */
     const char *help;
     tw_status (*read_flag)(void *settings, int key, const char *text, tw_error *err);

@@ -4,3 +4,7 @@
 
 /* Each takes its full name, such as "thinwire run", as argv[0], and returns the exit status. */
 int tw_command_run(int argc, char **argv);
+int tw_command_status(int argc, char **argv);
+int tw_command_export(int argc, char **argv);
+int tw_command_reshard(int argc, char **argv);
+int tw_command_delete(int argc, char **argv);

@@ -12,6 +12,10 @@ static const struct {
     const char *summary;
 } COMMANDS[] = {
     {"run", tw_command_run, "start servers and workers on this machine"},
+    {"status", tw_command_status, "show the servers' jobs and their workers"},
+    {"export", tw_command_export, "write a job's weights to a safetensors file"},
+    {"reshard", tw_command_reshard, "copy a stopped job to another number of shards"},
+    {"delete", tw_command_delete, "remove a job from the servers"},
 };
 
 static void print_help(void)

@@ -97,7 +97,7 @@ static tw_status set_up(tw_store *store, const char *path, bool read_only, tw_er
         TW_TRY(write_marker(store, err));
     }
     TW_TRY(read_marker(store, marker.text, err));
-    return read_only ? TW_OK : tw_path_remove(join(path, DISCARDED).text, err);
+    return read_only ? TW_OK : tw_path_remove(tw_store_scratch(store).text, err);
 }
 
 tw_status tw_store_open(const char *path, bool read_only, tw_store **store, tw_error *err)
@@ -139,6 +139,11 @@ tw_path tw_store_folder(const tw_store *store, const char *job)
     return join(store->path.text, name);
 }
 
+tw_path tw_store_scratch(const tw_store *store)
+{
+    return join(store->path.text, DISCARDED);
+}
+
 typedef struct {
     const tw_store *store;
     tw_visit_fn *visit;
@@ -160,7 +165,7 @@ tw_status tw_store_visit(const tw_store *store, tw_visit_fn *visit, void *contex
 
 tw_status tw_store_remove(const tw_store *store, const char *job, tw_error *err)
 {
-    tw_path folder = tw_store_folder(store, job), discarded = join(store->path.text, DISCARDED);
+    tw_path folder = tw_store_folder(store, job), discarded = tw_store_scratch(store);
     if (!tw_path_exists(folder.text))
         return TW_OK;
     TW_TRY(tw_path_rename(folder.text, discarded.text, err));

@@ -18,6 +18,9 @@ uint64_t tw_store_server_id(const tw_store *store);
 /* A job's folder, which need not exist. Any name gives a safe and distinct one. */
 tw_path tw_store_folder(const tw_store *store, const char *job);
 
+/* Where a job's folder is while it is being made or removed. Opening for writing clears it. */
+tw_path tw_store_scratch(const tw_store *store);
+
 /* Calls `visit` with the path of each job's folder. */
 tw_status tw_store_visit(const tw_store *store, tw_visit_fn *visit, void *context, tw_error *err);
 

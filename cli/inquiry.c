@@ -1,0 +1,174 @@
+#include "cli/inquiry.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/system.h"
+#include "proto/limits.h"
+
+typedef struct {
+    const char *job;
+    tw_kind question, answer;
+    unsigned patience_s;
+} request;
+
+static tw_status send_message(tw_net *net, tw_stream stream, tw_kind kind, const void *body,
+                              tw_error *err)
+{
+    tw_packet packet;
+    TW_TRY(tw_packet_create(kind, body, NULL, &packet, err));
+    tw_net_send(net, stream, packet);
+    tw_packet_release(&packet);
+    return TW_OK;
+}
+
+static tw_status ask(tw_net *net, tw_answer *answer, const request *what, tw_error *err)
+{
+    tw_pb_hello hello = TW_INIT(HELLO);
+    hello.version = TW_PROTOCOL_VERSION;
+    hello.job = (char *)what->job;
+    TW_TRY(tw_net_connect(net, answer->address.text, &answer->stream, err));
+    TW_TRY(send_message(net, answer->stream, TW_KIND(HELLO), &hello, err));
+    return send_message(net, answer->stream, what->question, NULL, err);
+}
+
+static tw_status take_packet(tw_answer *answer, tw_packet packet, tw_kind wanted, tw_error *err)
+{
+    tw_message message;
+    TW_TRY(tw_message_parse(packet, &message, err));
+    tw_kind kind = message.head->kind_case;
+    tw_status status = TW_OK;
+    if (kind == wanted)
+        answer->message = tw_message_retain(&message);
+    else if (kind == TW_KIND(FAILURE))
+        status = tw_failure_unpack(message.head->failure, err);
+    else if (kind != TW_KIND(WELCOME))
+        status = tw_fail(err, TW_INVALID, "unexpected message: %s", tw_message_name(&message));
+    tw_message_release(&message);
+    return status;
+}
+
+/* Returns whether the event has settled the answer. */
+static bool take_event(tw_answer *answer, const tw_net_event *event, tw_kind wanted)
+{
+    if (event->type == TW_NET_CLOSED)
+        tw_error_set(&answer->error, event->status, "%s", event->text);
+    if (event->type == TW_NET_PACKET)
+        answer->error.status = take_packet(answer, event->packet, wanted, &answer->error);
+    return answer->message.head || answer->error.status != TW_OK;
+}
+
+static void collect(tw_net *net, tw_inquiry *inquiry, const request *what)
+{
+    uint64_t deadline_ms = tw_now_ms() + 1000 * (uint64_t)what->patience_s;
+    size_t waiting = inquiry->count;
+    for (uint64_t now_ms; waiting > 0 && (now_ms = tw_now_ms()) < deadline_ms;) {
+        tw_net_event event;
+        tw_net_poll(net, deadline_ms - now_ms, &event);
+        for (size_t i = 0; i < inquiry->count && event.type != TW_NET_NOTHING; i++) {
+            tw_answer *answer = &inquiry->answers[i];
+            if (answer->stream != event.stream || !take_event(answer, &event, what->answer))
+                continue;
+            tw_net_close(net, answer->stream);
+            answer->stream = 0;
+            waiting--;
+        }
+        if (event.type == TW_NET_PACKET)
+            tw_packet_release(&event.packet);
+    }
+    for (size_t i = 0; i < inquiry->count; i++)
+        if (inquiry->answers[i].stream)
+            tw_error_set(&inquiry->answers[i].error, TW_UNAVAILABLE, "no answer in %u s",
+                         what->patience_s);
+}
+
+static tw_status list_servers(tw_inquiry *inquiry, const char *servers, tw_error *err)
+{
+    tw_address *addresses;
+    size_t count;
+    TW_TRY(tw_address_parse_list(servers, &addresses, &count, err));
+    inquiry->answers = calloc(count, sizeof *inquiry->answers);
+    for (; inquiry->answers && inquiry->count < count; inquiry->count++)
+        inquiry->answers[inquiry->count].address = addresses[inquiry->count];
+    free(addresses);
+    return inquiry->answers ? TW_OK : tw_no_memory(err);
+}
+
+static tw_status inquire(tw_inquiry *inquiry, const char *servers, const request *what,
+                         tw_error *err)
+{
+    tw_credentials credentials = tw_credentials_from_env();
+    tw_net *net;
+    *inquiry = (tw_inquiry){0};
+    TW_TRY(list_servers(inquiry, servers, err));
+    TW_TRY(tw_net_create_client(&credentials, &net, err));
+    tw_status status = TW_OK;
+    for (size_t i = 0; i < inquiry->count && status == TW_OK; i++)
+        status = ask(net, &inquiry->answers[i], what, err);
+    if (status == TW_OK)
+        collect(net, inquiry, what);
+    tw_net_destroy(net);
+    return status;
+}
+
+tw_status tw_inquire_status(tw_inquiry *inquiry, const char *servers, tw_error *err)
+{
+    return inquire(inquiry, servers, &(request){"", TW_KIND(ASK_STATUS), TW_KIND(STATUS), 5}, err);
+}
+
+tw_status tw_inquire_delete(tw_inquiry *inquiry, const char *servers, const char *job,
+                            tw_error *err)
+{
+    /* Large files take a while to remove. */
+    return inquire(inquiry, servers, &(request){job, TW_KIND(DELETE_JOB), TW_KIND(DELETED), 60},
+                   err);
+}
+
+void tw_inquiry_free(tw_inquiry *inquiry)
+{
+    for (size_t i = 0; i < inquiry->count; i++)
+        tw_message_release(&inquiry->answers[i].message);
+    free(inquiry->answers);
+    *inquiry = (tw_inquiry){0};
+}
+
+tw_status tw_inquiry_check(const tw_inquiry *inquiry, tw_error *err)
+{
+    for (size_t i = 0; i < inquiry->count; i++) {
+        const tw_answer *answer = &inquiry->answers[i];
+        if (!answer->message.head)
+            return tw_fail(err, TW_UNAVAILABLE, "server %s: %s", answer->address.text,
+                           answer->error.message);
+    }
+    return TW_OK;
+}
+
+static void survey_shard(tw_job_survey *survey, const tw_pb_job_status *shard)
+{
+    survey->shards_found++;
+    survey->shard_count = (uint32_t)tw_max(survey->shard_count, shard->shard_count);
+    survey->lowest_step = tw_min(survey->lowest_step, shard->step);
+    survey->highest_step = tw_max(survey->highest_step, shard->step);
+    for (size_t i = 0; shard->roster && i < shard->roster->n_members; i++)
+        survey->has_workers |= shard->roster->members[i]->connected;
+}
+
+tw_status tw_survey_job(const char *servers, const char *job, tw_job_survey *survey, tw_error *err)
+{
+    tw_inquiry inquiry;
+    *survey = (tw_job_survey){.lowest_step = UINT64_MAX};
+    tw_status status = tw_inquire_status(&inquiry, servers, err);
+    if (status == TW_OK)
+        status = tw_inquiry_check(&inquiry, err);
+    for (size_t i = 0; i < inquiry.count && status == TW_OK; i++) {
+        const tw_pb_status *report = inquiry.answers[i].message.head->status;
+        for (size_t j = 0; j < report->n_jobs; j++)
+            if (strcmp(report->jobs[j]->job, job) == 0)
+                survey_shard(survey, report->jobs[j]);
+    }
+    tw_inquiry_free(&inquiry);
+    if (status == TW_OK && survey->shards_found == 0)
+        return tw_fail(err, TW_UNAVAILABLE, "there is no job %s; 'thinwire status' lists them",
+                       job);
+    return status;
+}

@@ -1,0 +1,37 @@
+/* cli/inquiry.h: one operator's request, put to every server at once. */
+#pragma once
+#include "net/address.h"
+#include "net/net.h"
+#include "proto/message.h"
+
+typedef struct {
+    tw_address address;
+    tw_stream stream;   /* 0 once it has answered or failed */
+    tw_message message; /* empty if it failed */
+    tw_error error;
+} tw_answer;
+
+/* Free it even after an error. */
+typedef struct {
+    tw_answer *answers; /* one per server, in the order given */
+    size_t count;
+} tw_inquiry;
+
+/* Both return within seconds, and leave a server's failure in its answer. `servers` may be NULL. */
+tw_status tw_inquire_status(tw_inquiry *inquiry, const char *servers, tw_error *err);
+tw_status tw_inquire_delete(tw_inquiry *inquiry, const char *servers, const char *job,
+                            tw_error *err);
+void tw_inquiry_free(tw_inquiry *inquiry);
+
+/* Gives the first server's failure, if there is one. */
+tw_status tw_inquiry_check(const tw_inquiry *inquiry, tw_error *err);
+
+/* What the servers say of one job, taken together. */
+typedef struct {
+    uint32_t shards_found, shard_count;
+    uint64_t lowest_step, highest_step;
+    bool has_workers; /* connected to any of them */
+} tw_job_survey;
+
+/* Fails unless every server answers, and at least one has the job. */
+tw_status tw_survey_job(const char *servers, const char *job, tw_job_survey *survey, tw_error *err);

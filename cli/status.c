@@ -1,0 +1,164 @@
+/* thinwire status */
+#include <errno.h>
+#include <inttypes.h>
+#include <jansson.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "cli/command.h"
+#include "cli/inquiry.h"
+#include "cli/target.h"
+#include "proto/limits.h"
+
+static const tw_pb_roster *roster_of(const tw_pb_job_status *job)
+{
+    static const tw_pb_roster empty = TW_INIT(ROSTER);
+    return job->roster ? job->roster : &empty;
+}
+
+static const char *standing_of(const tw_pb_member *member)
+{
+    switch (member->standing) {
+    case TW_STANDING(ACTIVE):
+        return "active";
+    case TW_STANDING(FINISHED):
+        return "finished";
+    default:
+        return member->connected ? "catching up" : "left out";
+    }
+}
+
+/* ---- For people ---- */
+
+static bool continues(const tw_pb_member *before, const tw_pb_member *member)
+{
+    return before->rank + before->size == member->rank && before->standing == member->standing &&
+           before->connected == member->connected && before->awaited == member->awaited;
+}
+
+static void print_members(const tw_pb_job_status *job)
+{
+    const tw_pb_roster *roster = roster_of(job);
+    for (size_t i = 0; i < roster->n_members; i++) {
+        const tw_pb_member *first = roster->members[i];
+        while (i + 1 < roster->n_members && continues(roster->members[i], roster->members[i + 1]))
+            i++;
+        uint32_t last_rank = roster->members[i]->rank + roster->members[i]->size - 1;
+        if (last_rank == first->rank)
+            printf("    rank %u", first->rank);
+        else
+            printf("    ranks %u to %u", first->rank, last_rank);
+        printf(": %s, %s", standing_of(first), first->connected ? "connected" : "not connected");
+        if (first->awaited)
+            printf(", awaited for %.1f s", (double)job->waited_ms / 1000);
+        putchar('\n');
+    }
+}
+
+static void print_server(const tw_answer *answer)
+{
+    const tw_pb_status *report = answer->message.head->status;
+    printf("server %s%s\n", answer->address.text, report->n_jobs ? "" : ": no jobs");
+    for (size_t i = 0; i < report->n_jobs; i++) {
+        const tw_pb_job_status *job = report->jobs[i];
+        char name[4 * TW_MAX_JOB_NAME_BYTES + 1];
+        tw_text_escape(name, sizeof name, job->job);
+        if (job->shard_count == 0)
+            printf("  job %s: being created\n", name);
+        else
+            printf("  job %s: step %" PRIu64 ", shard %u of %u\n", name, job->step,
+                   job->shard_index, job->shard_count);
+        print_members(job);
+    }
+}
+
+/* ---- For programs. Each function gives NULL if a part of its value could not be made. ---- */
+
+static json_t *append(json_t *array, json_t *item)
+{
+    if (json_array_append_new(array, item) == 0)
+        return array;
+    json_decref(array);
+    return NULL;
+}
+
+static json_t *job_as_json(const tw_pb_job_status *job)
+{
+    const tw_pb_roster *roster = roster_of(job);
+    json_t *members = json_array();
+    for (size_t i = 0; i < roster->n_members; i++) {
+        const tw_pb_member *member = roster->members[i];
+        members = append(
+            members, json_pack("{s:I, s:I, s:s, s:b, s:b}", "rank", (json_int_t)member->rank,
+                               "size", (json_int_t)member->size, "standing", standing_of(member),
+                               "connected", member->connected, "awaited", member->awaited));
+    }
+    return json_pack("{s:s, s:I, s:I, s:I, s:I, s:o}", "job", job->job, "step",
+                     (json_int_t)job->step, "shard", (json_int_t)job->shard_index, "shards",
+                     (json_int_t)job->shard_count, "waited_ms", (json_int_t)job->waited_ms,
+                     "members", members);
+}
+
+static json_t *server_as_json(const tw_answer *answer)
+{
+    const tw_pb_message *head = answer->message.head;
+    json_t *jobs = json_array();
+    for (size_t i = 0; head && i < head->status->n_jobs; i++)
+        jobs = append(jobs, job_as_json(head->status->jobs[i]));
+    return json_pack("{s:s, s:s?, s:o}", "address", answer->address.text, "error",
+                     head ? NULL : answer->error.message, "jobs", jobs);
+}
+
+static tw_status print_json(const tw_inquiry *inquiry, tw_error *err)
+{
+    json_t *servers = json_array();
+    for (size_t i = 0; i < inquiry->count; i++)
+        servers = append(servers, server_as_json(&inquiry->answers[i]));
+    json_t *root = json_pack("{s:o}", "servers", servers);
+    if (!root)
+        return tw_fail(err, TW_INVALID, "the servers' answers cannot be written as JSON");
+    json_dumpf(root, stdout, JSON_ENSURE_ASCII);
+    json_decref(root);
+    putchar('\n');
+    return TW_OK;
+}
+
+/* The servers that answer are shown even if others do not: that is when it matters most. */
+static tw_status show(const tw_inquiry *inquiry, bool json, tw_error *err)
+{
+    if (json)
+        TW_TRY(print_json(inquiry, err));
+    for (size_t i = 0; i < inquiry->count && !json; i++) {
+        const tw_answer *answer = &inquiry->answers[i];
+        if (answer->message.head)
+            print_server(answer);
+        else if (inquiry->count > 1)
+            printf("server %s: %s\n", answer->address.text, answer->error.message);
+    }
+    if (fflush(stdout) != 0 || ferror(stdout))
+        return tw_fail(err, TW_UNAVAILABLE, "cannot write the status: %s", strerror(errno));
+    return tw_inquiry_check(inquiry, err);
+}
+
+int tw_command_status(int argc, char **argv)
+{
+    static const struct argp_option options[] = {
+        TW_OPTION_SERVERS,
+        {"json", TW_FLAG_JSON, NULL, 0, "Print one line of JSON", 0},
+        {0},
+    };
+    static const char help[] = "Shows each server's jobs, their steps, their workers, and who is "
+                               "being waited for. Fails if a server does not answer.";
+    tw_target target;
+    tw_inquiry inquiry;
+    tw_error err;
+    if (!tw_target_parse(&target, options, help, argc, argv))
+        return TW_EXIT_USAGE;
+    tw_status status = tw_inquire_status(&inquiry, target.servers, &err);
+    if (status == TW_OK)
+        status = show(&inquiry, target.json, &err);
+    tw_inquiry_free(&inquiry);
+    return tw_command_finish(status, &err);
+}

@@ -1,0 +1,18 @@
+/* cli/stopped.h: a stopped job, read whole from its shards' state directories, which it leaves
+ * as they are. */
+#pragma once
+#include "cli/target.h"
+#include "replica/replica.h"
+#include "server/roster.h"
+
+typedef struct {
+    tw_device *device;
+    tw_replica *replica; /* holds every block; cli/level.h says of which turn */
+    tw_roster roster;
+} tw_stopped_job;
+
+/* Reads `target->job` from `target->from`. Optimizer state is kept only `with_state`.
+ * Free the job even after an error. */
+tw_status tw_stopped_job_read(tw_stopped_job *job, const tw_target *target, bool with_state,
+                              tw_error *err);
+void tw_stopped_job_free(tw_stopped_job *job);

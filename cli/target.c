@@ -1,0 +1,88 @@
+#include "cli/target.h"
+
+#include <stdlib.h>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "proto/description.h"
+
+static tw_status check_path(const char *path, tw_error *err)
+{
+    return *path ? TW_OK : tw_fail(err, TW_INVALID, "the path is empty");
+}
+
+static tw_status add_path(tw_path_list *list, const char *path, tw_error *err)
+{
+    if (!list)
+        return tw_fail(err, TW_INVALID, "unexpected argument '%s'", path);
+    if (list->count == TW_COUNT(list->paths))
+        return tw_fail(err, TW_INVALID, "a job has at most %d shards", TW_MAX_SHARDS);
+    list->paths[list->count++] = path;
+    return check_path(path, err);
+}
+
+static tw_status check_servers(const char *text, tw_error *err)
+{
+    tw_address *list;
+    size_t count;
+    TW_TRY(tw_address_parse_list(text, &list, &count, err));
+    free(list);
+    return TW_OK;
+}
+
+static tw_status read_flag(void *settings, int key, const char *text, tw_error *err)
+{
+    tw_target *target = settings;
+    target->open_list = NULL;
+    switch (key) {
+    case TW_FLAG_SERVERS:
+        target->servers = text;
+        return check_servers(text, err);
+    case TW_FLAG_JOB:
+        target->job = text;
+        return tw_job_name_check(text, err);
+    case TW_FLAG_OUTPUT:
+        target->output = text;
+        return check_path(text, err);
+    case TW_FLAG_JSON:
+        target->json = true;
+        return TW_OK;
+    default:
+        target->open_list = key == TW_FLAG_FROM ? &target->from : &target->to;
+        return add_path(target->open_list, text, err);
+    }
+}
+
+bool tw_target_parse(tw_target *target, const struct argp_option *options, const char *help,
+                     int argc, char **argv)
+{
+    const tw_syntax syntax = {options, "", help, read_flag};
+    tw_error err;
+    *target = (tw_target){.job = tw_env("THINWIRE_JOB")};
+    for (int next; (next = tw_arguments_parse(&syntax, argc, argv, target)) != argc;) {
+        if (next < 0)
+            return false;
+        if (add_path(target->open_list, argv[next], &err) != TW_OK) {
+            tw_log(TW_LOG_ERROR, "%s", err.message);
+            return false;
+        }
+        argv[next] = argv[0];
+        argv += next;
+        argc -= next;
+    }
+
+    target->job_is_named = target->job != NULL;
+    target->job = target->job ? target->job : "default";
+    if (tw_job_name_check(target->job, &err) == TW_OK)
+        return true;
+    tw_log(TW_LOG_ERROR, "THINWIRE_JOB: %s", err.message);
+    return false;
+}
+
+int tw_command_finish(tw_status status, const tw_error *err)
+{
+    if (status == TW_OK)
+        return TW_EXIT_OK;
+    tw_log(TW_LOG_ERROR, "%s", err->message);
+    return TW_EXIT_FAILED;
+}
