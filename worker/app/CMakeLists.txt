@@ -1,6 +1,3 @@
-pkg_check_modules(openblas REQUIRED IMPORTED_TARGET openblas)
-pkg_check_modules(zlib REQUIRED IMPORTED_TARGET zlib)
-
 add_library(tw_models STATIC
   backend_cpu.c data.c idx.c mlp.c model.c model_spec.c schedule.c synthetic.c)
 target_link_libraries(tw_models
