@@ -1,10 +1,15 @@
 """Fixtures for the tests that launch real programs, from the build that THINWIRE_BUILD names."""
 
 import contextlib
+import os
 
 import pytest
 
 from harness import Cluster, write_data_set
+from harness.cluster import LIBRARY
+
+# For the tests that use the Python package in this process.
+os.environ |= {"THINWIRE_LIBRARY": str(LIBRARY), "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture

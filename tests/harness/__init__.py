@@ -4,6 +4,7 @@ from harness.certificates import Certificates
 from harness.cluster import BIN, BUILD, FASHION_MNIST, ROOT, Cluster, Server, addresses
 from harness.idx import idx_bytes, write_data_set
 from harness.process import Process, wait_until
+from harness.threads import run_workers
 
 __all__ = [
     "BIN",
@@ -16,6 +17,7 @@ __all__ = [
     "Server",
     "addresses",
     "idx_bytes",
+    "run_workers",
     "wait_until",
     "write_data_set",
 ]

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from pathlib import Path
 
 from harness.process import Process
@@ -9,6 +10,7 @@ from harness.process import Process
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("THINWIRE_BUILD") or ROOT / "build").resolve()
 BIN = BUILD / "bin"
+LIBRARY = BUILD / "lib" / "libthinwire.so"
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 # Whatever launched the tests must not configure the programs under test.
@@ -46,6 +48,11 @@ class Cluster:
         process = kind(command, full_env, self.folder / str(len(self.processes)), **popen)
         self.processes.append(process)
         return process
+
+    def python(self, *arguments, env=None, **options):
+        """Starts Python with the checkout's thinwire package and the built library."""
+        package = {"PYTHONPATH": ROOT / "python", "THINWIRE_LIBRARY": LIBRARY, "OMP_NUM_THREADS": 1}
+        return self.start(sys.executable, *arguments, env=package | (env or {}), **options)
 
     def server(self, *flags, listen="127.0.0.1:0", **options):
         """Starts thinwire-server. Reading its `address` waits until it is ready."""

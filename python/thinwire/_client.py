@@ -1,0 +1,264 @@
+"""The C client, one method per function, over torch tensors."""
+
+import array
+import ctypes
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from thinwire import _native, _waiting
+from thinwire._native import Error
+
+# In the order of tw_dtype.
+PARAMETER_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+BUFFER_TYPES = (
+    *PARAMETER_TYPES,
+    *(torch.float64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+)
+
+
+class Place(NamedTuple):
+    """A worker's place in its job. A world size of 0 leaves all four to the launcher."""
+
+    rank: int = 0
+    world_size: int = 0
+    local_rank: int = 0
+    local_size: int = 0
+
+
+def _text(value: str | None) -> bytes | None:
+    if value is None:
+        return None
+    if not isinstance(value, str) or "\0" in value:
+        raise Error(f"expected text with no NUL in it, got {value!r}")
+    return value.encode(errors="surrogateescape")
+
+
+def _address(tensor: torch.Tensor, what: str, device: torch.device) -> int:
+    if tensor.device != device or not tensor.is_contiguous():
+        raise Error(f"{what} must be contiguous and on {device}")
+    return tensor.data_ptr()
+
+
+class Client:
+    """One worker. The keywords are the fields of tw_options, and None is a field's default.
+
+    It keeps alive the tensors that the library points to. One thread at a time may use it.
+    """
+
+    def __init__(
+        self,
+        *,
+        servers: str | None = None,
+        job: str | None = None,
+        optimizer: str | None = None,
+        compression: str | None = None,
+        reply: str | None = None,
+        device: torch.device | str = "cpu",
+        token: str | None = None,
+        rank: int = 0,
+        world_size: int = 0,
+        local_rank: int = 0,
+        local_size: int = 0,
+        min_workers: int | None = None,
+        threads: int | None = None,
+        grace: float | None = None,
+        timeout: float | None = None,
+        max_grad_norm: float | None = None,
+        resume: bool = False,
+    ) -> None:
+        self.device = torch.device(device)
+        self.in_job = True  # until it fails, finishes or is destroyed
+        self._library = _native.library()
+        self._pid = os.getpid()
+        self._tensors: list[torch.Tensor] = []
+        self._handle = ctypes.c_void_p()
+        options = _native.Options(
+            servers=_text(servers),
+            job=_text(job),
+            optimizer=_text(optimizer),
+            compression=_text(compression),
+            reply=_text(reply),
+            device=_text(str(self.device)),
+            token=_text(token),
+            rank=rank,
+            world_size=world_size,
+            local_rank=local_rank,
+            local_size=local_size,
+            min_workers=min_workers or 0,
+            threads=threads or 0,
+            grace_s=grace or 0,
+            timeout_s=timeout or 0,
+            max_grad_norm=max_grad_norm or 0,
+            resume=bool(resume),
+        )
+        failure = _native.Failure()
+        self._library.tw_client_create(options, self._handle, failure)
+        self._check(failure)
+        self._last_stats = _native.Stats()
+        self._destroy = weakref.finalize(self, self._library.tw_client_destroy, self._handle.value)
+        self._destroy.atexit = False
+        _waiting.start()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that owns the client."""
+        return os.getpid() != self._pid
+
+    def _check(self, failure: _native.Failure) -> None:
+        if failure.status != _native.OK:
+            self.in_job &= failure.status == _native.INVALID
+            raise Error(failure.message.decode(errors="replace"))
+
+    def _check_usable(self) -> None:
+        if not self._handle:
+            raise Error("this worker has been closed")
+        if self.is_inherited:
+            raise Error("a worker cannot be used in a forked child")
+
+    def _call(self, function: Callable[..., int], *arguments: Any) -> None:
+        self._check_usable()
+        failure = _native.Failure()
+        if function(self._handle, *arguments, failure) != _native.OK:
+            self._check(failure)
+
+    def _wait_for(self, function: Callable[..., int], *arguments: Any) -> None:
+        """Makes a call that may use the network or the device."""
+        self._check_usable()
+        if self.device.type == "cuda":
+            stream = torch.cuda.current_stream(self.device)
+            self._library.tw_client_use_stream(self._handle, stream.cuda_stream)
+        failure = _native.Failure()
+
+        def call() -> None:
+            if function(self._handle, *arguments, failure) == _native.OK:
+                failure.status = _native.OK
+
+        _waiting.run(call, self.interrupt)
+        self._check(failure)
+
+    def interrupt(self) -> None:
+        """Makes the running wait fail, and all later ones. Any thread may call it."""
+        self._library.tw_client_interrupt(self._handle)
+
+    def destroy(self) -> None:
+        """Frees the client. Unless it has finished, the job sees a worker that died."""
+        if self._handle and not self.is_inherited:
+            self.stats()
+            self.interrupt()
+            self.in_job, self._handle = False, ctypes.c_void_p()
+            # A signal handler may get here during a call, so this takes its turn behind that.
+            _waiting.run(self._destroy, self.interrupt)
+            self._tensors.clear()
+
+    def add_tensor(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        *,
+        group: int = 0,
+        buffer: bool = False,
+        uncompressed: bool = False,
+        with_data: bool = True,
+    ) -> int:
+        """Returns the tensor's number. A reduce-only job needs no data, only shape and type."""
+        if tensor.dtype not in (BUFFER_TYPES if buffer else PARAMETER_TYPES):
+            raise Error(f"{name} is {tensor.dtype}; parameters are float32, bfloat16 or float16")
+        declared = _native.Tensor(
+            name=_text(name),
+            data=_address(tensor, name, self.device) if with_data else None,
+            shape=(ctypes.c_uint64 * tensor.dim())(*tensor.shape),
+            dim_count=tensor.dim(),
+            dtype=BUFFER_TYPES.index(tensor.dtype),
+            group=group,
+            flags=buffer * _native.TENSOR_BUFFER | uncompressed * _native.TENSOR_UNCOMPRESSED,
+        )
+        self._call(self._library.tw_tensor_add, declared)
+        self._tensors.append(tensor.detach())
+        return len(self._tensors) - 1
+
+    def move_tensor(self, number: int, tensor: torch.Tensor) -> None:
+        """`tensor` has the shape and type that were declared."""
+        address = _address(tensor, f"tensor {number}", self.device)
+        self._call(self._library.tw_tensor_move, number, address)
+        self._tensors[number] = tensor.detach()
+
+    def set_option(self, group: int, option: str, value: float) -> None:
+        self._call(self._library.tw_group_set, group, option.encode(), value)
+
+    def join(self) -> None:
+        self._wait_for(self._library.tw_client_join)
+
+    def step(
+        self, grads: Sequence[torch.Tensor | None], loss_scale: float = 1, abstain: bool = False
+    ) -> None:
+        """Takes one gradient or None per tensor, each of its tensor's shape and type."""
+        addresses = [0 if g is None else _address(g, "a gradient", self.device) for g in grads]
+        self.step_at(addresses, loss_scale, abstain)
+
+    def step_at(self, addresses: list[int], loss_scale: float = 1, abstain: bool = False) -> None:
+        """As step(), with the gradients' addresses, or 0."""
+        pointers = array.array("Q", addresses)
+        step = _native.Step(
+            grads=pointers.buffer_info()[0],
+            grad_count=len(pointers),
+            loss_scale=loss_scale,
+            abstain=abstain,
+        )
+        self._wait_for(self._library.tw_client_step, step)
+
+    def upload(self) -> None:
+        self._wait_for(self._library.tw_client_upload)
+
+    def finish(self) -> None:
+        self._wait_for(self._library.tw_client_finish)
+        self.in_job = False
+
+    def stats(self) -> dict[str, Any]:
+        """The fields of tw_stats. They outlast the client."""
+        self._library.tw_client_stats(self._handle, self._last_stats)
+        return {field[0]: getattr(self._last_stats, field[0]) for field in _native.Stats._fields_}
+
+    def place(self) -> Place:
+        stats = self.stats()
+        return Place(*(stats[name] for name in Place._fields))
+
+    def describe_state(self, number: int) -> tuple[int, list[str]]:
+        """The steps that a parameter has taken, and the keys of its arrays."""
+        info = _native.StateInfo()
+        self._wait_for(self._library.tw_state_describe, number, info)
+        return info.steps, [key.decode() for key in info.keys[: info.key_count]]
+
+    def read_state(self, number: int, key: str) -> torch.Tensor:
+        """A copy on the CPU, in float32."""
+        self._check_usable()
+        values = torch.empty(self._tensors[number].shape, dtype=torch.float32, device="cpu")
+        if values.numel() > 0:
+            self._wait_for(self._library.tw_state_read, number, _text(key), values.data_ptr())
+        return values
+
+    def reset_state(self, number: int, steps: int) -> None:
+        self._wait_for(self._library.tw_state_reset, number, steps)
+
+    def write_state(self, number: int, key: str, values: torch.Tensor) -> None:
+        self._check_usable()
+        if values.shape != self._tensors[number].shape:
+            raise Error(f"{key} of tensor {number} has the wrong shape, {list(values.shape)}")
+        values = values.detach().to_dense().to("cpu", torch.float32).contiguous()
+        if values.numel() > 0:
+            self._wait_for(self._library.tw_state_write, number, _text(key), values.data_ptr())
+
+    def save_compressor(self) -> torch.Tensor:
+        size = self._library.tw_compressor_bytes(self._handle)
+        saved = torch.empty(size, dtype=torch.uint8, device="cpu")
+        self._wait_for(self._library.tw_compressor_save, saved.data_ptr(), size)
+        return saved
+
+    def load_compressor(self, saved: torch.Tensor) -> None:
+        if not isinstance(saved, torch.Tensor) or saved.dtype != torch.uint8:
+            raise Error("the compressor's state must be the uint8 tensor that was saved")
+        saved = saved.cpu().contiguous()
+        self._wait_for(self._library.tw_compressor_load, saved.data_ptr(), saved.numel())

@@ -1,0 +1,91 @@
+"""The choice of compression."""
+
+import dataclasses
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Literal
+
+import torch
+from torch import nn
+
+from thinwire._native import Error
+
+Exclusion = str | torch.Tensor | nn.Module
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PowerSGD:
+    """Sends each gradient matrix as two thin factors.
+
+    Attributes:
+        rank: The factors' columns. More cost more bytes and follow the gradient more closely.
+        wire: How the factors travel.
+        start_step: Steps before this one go uncompressed.
+        exclude: What always goes uncompressed: parameters, modules, their names, or glob patterns.
+        error_feedback: Add what compression left out to the next gradient.
+        warm_start: Start each step's power iteration from the last step's result.
+        dither: Perturb that start slightly, so that it cannot lose a direction for good.
+        batched: Lay tensors end to end and compress them as one matrix.
+        one_round: Take one round trip a step, not two.
+    """
+
+    __module__ = "thinwire"
+
+    rank: int = 16
+    wire: Literal["int8", "fp32"] = "int8"
+    start_step: int = 0
+    exclude: Exclusion | Iterable[Exclusion] = ()
+    error_feedback: bool = True
+    warm_start: bool = True
+    dither: bool = True
+    batched: bool = False
+    one_round: bool = False
+
+    def __post_init__(self) -> None:
+        # A generator, such as module.parameters(), can be read only once.
+        items = (self.exclude,) if isinstance(self.exclude, Exclusion) else tuple(self.exclude)
+        object.__setattr__(self, "exclude", items)
+
+
+DEFAULT = PowerSGD()
+
+
+def to_text(compression: PowerSGD | None) -> str:
+    """The library's form, which it checks."""
+    if compression is None:
+        return "none"
+    if not isinstance(compression, PowerSGD):
+        raise Error(f"compression must be a thinwire.PowerSGD or None, not {compression!r}")
+    names = [field.name for field in dataclasses.fields(compression) if field.name != "exclude"]
+    return "powersgd:" + ",".join(f"{name}={getattr(compression, name)}" for name in names)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether the pattern fits the name, or that of a module around it."""
+    return f"{name}.".startswith(f"{pattern}.") or any(
+        fnmatchcase(name, glob) for glob in (pattern, f"{pattern}.*")
+    )
+
+
+def _select(item: Exclusion, names: dict[torch.Tensor, list[str]]) -> set[torch.Tensor]:
+    if isinstance(item, str):
+        what = repr(item)
+        found = {tensor for tensor, keys in names.items() if any(_matches(k, item) for k in keys)}
+    elif isinstance(item, nn.Module):
+        what, found = f"the {type(item).__name__} module", set(item.parameters())
+    elif isinstance(item, torch.Tensor):
+        what, found = f"the tensor of shape {list(item.shape)}", {item}
+    else:
+        raise Error(f"exclude: {item!r} is not a name, a parameter or a module")
+    if found.isdisjoint(names):
+        raise Error(f"exclude: {what} matches no parameter of the model")
+    return found
+
+
+def excluded(
+    compression: PowerSGD | None, names: dict[torch.Tensor, list[str]]
+) -> set[torch.Tensor]:
+    """The tensors that go uncompressed at the user's wish."""
+    items = compression.exclude if compression else ()
+    assert isinstance(items, tuple)
+    return {tensor for item in items for tensor in _select(item, names)}
