@@ -8,6 +8,7 @@
 #   make gpu-mutants  show that the tests notice each barrier or bounds check that a kernel loses
 #   make test-slow-link    flood 1 Mbit/s links for two minutes; no stream may be dropped
 #   make test-newest-grpc  the network's tests, built against conda-forge's gRPC; needs micromamba
+#   make test-kubernetes  try deploy/ on a real control plane; needs root and micromamba
 
 BUILD ?= build
 VENV ?= .venv
@@ -39,6 +40,18 @@ test-c: build-tests
 
 test-python: build-tests venv
 	$(VENV)/bin/python -m pytest -n $(JOBS) --junitxml $(BUILD)/pytest.xml
+
+KUBERNETES ?= $(BUILD)/kubernetes
+
+.PHONY: test-kubernetes
+test-kubernetes: build-tests venv $(KUBERNETES)/bin/kube-apiserver
+	@scripts/install-packages kubernetes
+	tests/deploy/run-control-plane $(KUBERNETES)/bin \
+	    $(VENV)/bin/python -m pytest -v tests/deploy/check_kubernetes.py
+
+$(KUBERNETES)/bin/kube-apiserver:
+	micromamba create -y -p $(abspath $(KUBERNETES)) -c conda-forge \
+	    kubernetes-server=1.34 kubernetes-client=1.34 etcd
 
 lint: build-tests venv
 	@scripts/install-packages lint
