@@ -1,0 +1,328 @@
+#include "tests/simulation/scenario.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "server/store/journal.h"
+#include "tests/simulation/training.h"
+
+/* After the last fault has healed, the job has this long to end. */
+static const uint64_t HEALING_US = 300 * SECOND;
+
+typedef enum {
+    CRASH_SERVER,
+    CRASH_SERVER_ON_DISK,
+    BREAK_STREAM,
+    PARTITION,
+    FREEZE_SERVER,
+    FREEZE_WORKER,
+    /* Those above leave nobody out of a job that needs all its workers. */
+    KILL_WORKER,
+    DUPLICATE_WORKER,
+    KILL_EVERYTHING,
+    FILL_DISK,
+    FAULT_COUNT,
+} fault;
+
+static struct {
+    unsigned kinds; /* faults are drawn from the first this many */
+    unsigned faults_left, faults_made;
+    uint64_t pace_us, next_fault_us, calm_from_us;
+    uint64_t server_start_us[MAX_SERVERS], worker_start_us[MAX_RANKS];
+    unsigned spawned;
+} plan;
+
+/* Rule 2 is that a reply is durable before anyone gets it; breaking it says that all are. */
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's --wrap
+uint64_t __real_tw_journal_durable(const tw_journal *journal);
+uint64_t __wrap_tw_journal_durable(const tw_journal *journal);
+
+uint64_t __wrap_tw_journal_durable(const tw_journal *journal)
+{
+    return world.break_rule_2 ? UINT64_MAX : __real_tw_journal_durable(journal);
+}
+// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+
+static void log_line(void *context, tw_log_level level, const char *line)
+{
+    (void)context, (void)level;
+    sim_trace("%s", line);
+}
+
+/* ---- Keeping processes running, as an orchestrator would ---- */
+
+static void start_server(unsigned shard)
+{
+    sim_process *process = &world.servers[shard];
+    char folder[] = {'/', (char)('0' + shard), '\0'};
+    if (sim_draw(2))
+        sim_disk_lose_power(shard);
+    *process = (sim_process){.index = shard, .running = true, .wake_us = world.now_us};
+    snprintf(process->name, sizeof process->name, "shard%u", shard);
+
+    tw_server_config config = {
+        .state_dir = folder, .threads = 1, .memory_bytes = UINT64_MAX, .min_journal_bytes = 1};
+    tw_error err;
+    world.current = process;
+    if (tw_server_create(&config, &process->server, &err) != TW_OK) {
+        sim_violate("%s does not start: %s", process->name, err.message);
+        process->running = false;
+    }
+    world.current = NULL;
+}
+
+static void start_worker(unsigned rank, void (*main)(sim_process *))
+{
+    for (sim_process *process = world.workers; process < world.workers + MAX_WORKERS; process++) {
+        if (process->running)
+            continue;
+        *process = (sim_process){.index = rank};
+        snprintf(process->name, sizeof process->name, "rank%u.%u", rank, plan.spawned++);
+        sim_spawn(process, main);
+        return;
+    }
+}
+
+static bool is_running(unsigned rank)
+{
+    for (size_t i = 0; i < MAX_WORKERS; i++)
+        if (world.workers[i].running && world.workers[i].index == rank)
+            return true;
+    return false;
+}
+
+/* Short against a step, against the grace, or longer than the silence that ends a stream. */
+static uint64_t draw_outage(void)
+{
+    static const uint64_t longest_us[] = {20 * MS, 20 * MS, 300 * MS, 3 * SECOND, 14 * SECOND};
+    return 1 + sim_draw(longest_us[sim_draw(TW_COUNT(longest_us))]);
+}
+
+static bool is_time(uint64_t *start_us, uint64_t *due_us)
+{
+    if (*start_us == NEVER)
+        *start_us = world.now_us + draw_outage();
+    if (*start_us > world.now_us) {
+        *due_us = tw_min(*due_us, *start_us);
+        return false;
+    }
+    *start_us = NEVER;
+    return true;
+}
+
+/* Returns when it next has something to start. */
+static uint64_t supervise(void)
+{
+    uint64_t due_us = NEVER;
+    for (unsigned shard = 0; shard < training.job.shards; shard++)
+        if (!world.servers[shard].running && is_time(&plan.server_start_us[shard], &due_us))
+            start_server(shard);
+    for (unsigned rank = 0; rank < training.job.world_size; rank++)
+        if (!training.finished[rank] && !is_running(rank) &&
+            is_time(&plan.worker_start_us[rank], &due_us))
+            start_worker(rank, sim_train);
+    return due_us;
+}
+
+/* ---- Faults ---- */
+
+static void kill_everything(void)
+{
+    for (size_t i = 0; i < MAX_SERVERS; i++)
+        sim_kill(&world.servers[i]);
+    for (size_t i = 0; i < MAX_WORKERS; i++)
+        sim_kill(&world.workers[i]);
+}
+
+static void freeze(sim_process *process, uint64_t until_us)
+{
+    process->frozen_until_us = tw_max(process->frozen_until_us, until_us);
+    sim_net_stall(process->server ? NULL : process, process->server ? process : NULL, until_us);
+}
+
+static void make_fault(void)
+{
+    sim_process *server = &world.servers[sim_draw(training.job.shards)];
+    sim_process *worker = &world.workers[sim_draw(training.job.world_size)];
+    uint64_t until_us = world.now_us + draw_outage();
+    fault kind = (fault)sim_draw(plan.kinds);
+    sim_trace("fault %d: %s, %s, until %.6f", kind, server->name, worker->name,
+              (double)until_us / SECOND);
+    plan.faults_made++;
+    plan.calm_from_us = tw_max(plan.calm_from_us, until_us);
+
+    switch (kind) {
+    case CRASH_SERVER:
+        sim_kill(server);
+        break;
+    case CRASH_SERVER_ON_DISK:
+        server->disk_calls_left = 1 + sim_draw(40);
+        break;
+    case BREAK_STREAM:
+        sim_net_break(worker, server);
+        break;
+    case PARTITION:
+        worker->cut_until_us[server->index] = until_us;
+        sim_net_stall(worker, server, until_us);
+        break;
+    case FREEZE_SERVER:
+        if (server->running)
+            freeze(server, until_us);
+        break;
+    case FREEZE_WORKER:
+        freeze(worker, until_us);
+        break;
+    case KILL_WORKER:
+        sim_kill(worker);
+        break;
+    case DUPLICATE_WORKER:
+        if (worker->running)
+            start_worker(worker->index, sim_train);
+        break;
+    case KILL_EVERYTHING:
+        kill_everything();
+        break;
+    default:
+        sim_disk_fill(server->index, until_us);
+    }
+}
+
+/* The next fault comes at once, within a few steps, or after the last one's outage. */
+static void plan_fault(void)
+{
+    uint64_t from_us = sim_draw(2) ? world.now_us : tw_max(world.now_us, plan.calm_from_us);
+    uint64_t spread_us = sim_draw(3) ? 5 * plan.pace_us : plan.pace_us / 2;
+    plan.next_fault_us = plan.faults_left ? from_us + sim_draw(spread_us) : NEVER;
+    plan.faults_left -= plan.faults_left > 0;
+}
+
+/* ---- Running ---- */
+
+static sim_process *next_process(uint64_t *due_us)
+{
+    sim_process *next = NULL;
+    for (size_t i = 0; i < MAX_SERVERS + MAX_WORKERS; i++) {
+        sim_process *process =
+            i < MAX_SERVERS ? &world.servers[i] : &world.workers[i - MAX_SERVERS];
+        uint64_t own_us = sim_due(process);
+        if (own_us < *due_us) {
+            *due_us = own_us;
+            next = process;
+        }
+    }
+    return next;
+}
+
+static bool workers_are_done(void)
+{
+    for (unsigned rank = 0; rank < MAX_RANKS; rank++)
+        if (is_running(rank) || (rank < training.job.world_size && !training.finished[rank]))
+            return false;
+    return true;
+}
+
+static void run_workers(void)
+{
+    while (!*world.violation && !workers_are_done()) {
+        uint64_t due_us = tw_min(supervise(), plan.next_fault_us);
+        sim_process *process = next_process(&due_us);
+        world.now_us = tw_max(world.now_us, due_us);
+        if (world.now_us > plan.calm_from_us + HEALING_US) {
+            sim_violate("progress has not resumed");
+        } else if (process) {
+            sim_resume(process);
+        } else if (world.now_us >= plan.next_fault_us) {
+            make_fault();
+            plan_fault();
+        }
+    }
+}
+
+static void stop_everything(void)
+{
+    kill_everything();
+    for (uint64_t due_us = NEVER;; due_us = NEVER) {
+        sim_process *process = next_process(&due_us);
+        if (!process)
+            return;
+        world.now_us += MS; /* an audit cannot be interrupted, but it does time out */
+        sim_resume(process);
+    }
+}
+
+static void run_job(const sim_job *job, unsigned faults, unsigned kinds)
+{
+    training = (sim_training){.job = *job};
+    memset(&plan, 0, sizeof plan);
+    plan.kinds = kinds;
+    plan.faults_left = faults;
+    plan.calm_from_us = world.now_us;
+    plan.pace_us = job->compute_us + 6 * world.latency_us + 4 * world.disk_us;
+    for (unsigned shard = 0; shard < job->shards; shard++) {
+        start_server(shard);
+        plan.server_start_us[shard] = NEVER;
+    }
+    plan_fault();
+    run_workers();
+
+    /* What was answered must be on the disks, so the audit is of servers that have crashed. */
+    stop_everything();
+    plan.next_fault_us = NEVER;
+    for (unsigned shard = 0; shard < job->shards && !*world.violation; shard++)
+        start_server(shard);
+    if (!*world.violation)
+        start_worker(0, sim_audit);
+    run_workers();
+    stop_everything();
+    sim_disk_erase();
+}
+
+static sim_job draw_job(void)
+{
+    static const char *const compressions[] = {
+        "powersgd:rank=2",           "powersgd:rank=2,wire=fp32,start_step=2",
+        "powersgd:rank=2,batched=1", "powersgd:rank=2,one_round=1",
+        "powersgd:rank=2",           "none",
+    };
+    sim_job job = {.shards = 1 + (unsigned)sim_draw(MAX_SERVERS)};
+    job.world_size = 1 + (unsigned)tw_max(sim_draw(MAX_RANKS), sim_draw(2));
+    job.min_workers = sim_draw(2) ? 0 : 1 + (unsigned)sim_draw(job.world_size);
+    snprintf(job.compression, sizeof job.compression, "%s",
+             compressions[sim_draw(TW_COUNT(compressions))]);
+    job.dense = sim_draw(3) == 0;
+    job.clips = sim_draw(2);
+    job.last_rank_stops_early = job.world_size > 1 && sim_draw(4) == 0;
+    job.grace_s = sim_draw(2) ? 0.01 : 1;
+    job.compute_us = sim_draw(2) ? 2 * MS : 60 * MS;
+    return job;
+}
+
+void sim_run(const sim_setup *setup, sim_outcome *outcome)
+{
+    world = (sim_world){.seed = setup->seed,
+                        .now_us = 20 * SECOND,
+                        .verbose = setup->verbose,
+                        .break_rule_2 = setup->break_rule_2,
+                        .break_rule_3 = setup->break_rule_3};
+    world.latency_us = sim_draw(2) ? MS : 20 * MS;
+    world.disk_us = sim_draw(2) ? MS : 20 * MS;
+    tw_log_redirect(log_line, NULL);
+    sim_job job = draw_job();
+    sim_trace("%u shards, %u workers (at least %u), %s, dense %d, clips %d, early %d, grace %g",
+              job.shards, job.world_size, job.min_workers, job.compression, job.dense, job.clips,
+              job.last_rank_stops_early, job.grace_s);
+
+    outcome->compared = job.min_workers == 0 && sim_draw(3) == 0;
+    run_job(&job, 1 + (unsigned)sim_draw(8), outcome->compared ? KILL_WORKER : FAULT_COUNT);
+    outcome->faults = plan.faults_made;
+    outcome->rejoins = training.rejoins;
+    if (outcome->compared && !*world.violation) {
+        uint64_t disturbed = training.final_hash;
+        run_job(&job, 0, FAULT_COUNT);
+        if (training.final_hash != disturbed)
+            sim_violate("nobody was left out, yet the result is not that of a calm run");
+    }
+    outcome->digest = world.digest;
+    memcpy(outcome->violation, world.violation, sizeof outcome->violation);
+}

@@ -1,0 +1,236 @@
+#include "tests/simulation/training.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "base/mix.h"
+#include "worker/client.h"
+
+sim_training training;
+
+enum { ADD_STEP = 3, UPLOAD_STEP = 5, EARLY_STOP_STEP = 7, MOST_ELEMENTS = 168 };
+
+/* TALLY is stepped by plain SGD at rate 1, and each worker's gradient for it is 1 in the cell of
+ * its rank and step: so it records what share each gradient had in each step. */
+enum { WIDE, TALL, BIAS, TALLY, CLOCK, UPLOADED, LATE, TENSOR_COUNT };
+
+static const struct {
+    const char *name;
+    uint64_t shape[2];
+    uint32_t group, flags;
+} TENSORS[TENSOR_COUNT] = {
+    [WIDE] = {"wide", {10, 14}, 0, 0},
+    [TALL] = {"tall", {14, 12}, 0, 0},
+    [BIAS] = {"bias", {1, 5}, 0, 0},
+    [TALLY] = {"tally", {STEPS, MAX_RANKS}, 1, TW_TENSOR_UNCOMPRESSED},
+    [CLOCK] = {"clock", {1, 1}, 0, TW_TENSOR_BUFFER},
+    [UPLOADED] = {"uploaded", {1, 1}, 0, TW_TENSOR_BUFFER},
+    [LATE] = {"late", {12, 12}, 2, 0},
+};
+
+typedef struct {
+    sim_process *process;
+    tw_client *client;
+    size_t tensor_count;
+    float values[TENSOR_COUNT][MOST_ELEMENTS], grads[TENSOR_COUNT][MOST_ELEMENTS];
+} trainer;
+
+static size_t count_of(size_t tensor)
+{
+    return TENSORS[tensor].shape[0] * TENSORS[tensor].shape[1];
+}
+
+static tw_options options_for(unsigned rank)
+{
+    static const char *const servers[] = {"server:1", "server:1,server:2",
+                                          "server:1,server:2,server:3"};
+    const sim_job *job = &training.job;
+    return (tw_options){
+        .size = sizeof(tw_options),
+        .servers = servers[job->shards - 1],
+        .job = "simulated",
+        .optimizer = "sgd:lr=0.1,momentum=0.9",
+        .compression = job->compression,
+        .reply = job->dense ? "dense" : "factors",
+        .rank = rank,
+        .world_size = job->world_size,
+        .min_workers = job->min_workers,
+        .threads = 1,
+        .grace_s = job->grace_s,
+        .timeout_s = 120,
+        .max_grad_norm = job->clips ? 2 : 0,
+        .resume = 1,
+    };
+}
+
+static tw_status add_tensors(trainer *self, size_t end, tw_error *err)
+{
+    for (size_t t = self->tensor_count; t < end; t = ++self->tensor_count) {
+        for (size_t i = 0; i < count_of(t) && TENSORS[t].flags == 0; i++)
+            self->values[t][i] = tw_mix_uniform(self->process->index, t * MOST_ELEMENTS + i);
+        tw_tensor tensor = {sizeof tensor, TENSORS[t].name,  self->values[t], TENSORS[t].shape, 2,
+                            TW_F32,        TENSORS[t].group, TENSORS[t].flags};
+        TW_TRY(tw_tensor_add(self->client, &tensor, err));
+    }
+    return tw_client_join(self->client, err);
+}
+
+static void compare_with_others(uint64_t turn, uint64_t hash)
+{
+    if (turn >= TW_COUNT(training.hashes))
+        sim_violate("the job has taken %" PRIu64 " turns", turn);
+    else if (!training.hashes[turn])
+        training.hashes[turn] = hash;
+    else if (training.hashes[turn] != hash)
+        sim_violate("replicas differ before turn %" PRIu64, turn);
+    training.highest_turn = tw_max(training.highest_turn, turn);
+}
+
+static void report(const trainer *self)
+{
+    const tw_replica *replica = self->client->replica;
+    uint64_t hash = replica->step;
+    if (self->process->dead || tw_replica_tensor_count(replica) != self->tensor_count)
+        return;
+    for (size_t t = 0; t < self->tensor_count; t++)
+        hash = XXH3_64bits_withSeed(self->values[t], count_of(t) * sizeof(float), hash);
+    compare_with_others(replica->turn, hash);
+}
+
+static tw_status take_step(trainer *self, uint64_t step, tw_error *err)
+{
+    unsigned rank = self->process->index;
+    void *grads[TENSOR_COUNT] = {0};
+    for (size_t t = 0; t < self->tensor_count; t++) {
+        /* They depend on the weights, and now and then one is missing. */
+        uint64_t seed = tw_mix(tw_mix(step, rank), t);
+        for (size_t i = 0; i < count_of(t); i++)
+            self->grads[t][i] = t == TALLY
+                                    ? (float)(i == step * MAX_RANKS + rank)
+                                    : 0.1F * self->values[t][i] + 0.2F * tw_mix_uniform(seed, i);
+        if (t == TALLY || (TENSORS[t].flags == 0 && seed % 5 != 0))
+            grads[t] = self->grads[t];
+    }
+    if (step == 4 && rank == 1)
+        self->grads[TALLY][0] = NAN;
+    self->values[CLOCK][0] += (float)(rank + 1);
+    sim_sleep(sim_delay(training.job.compute_us));
+
+    TW_TRY(tw_group_set(self->client, 0, "lr", 0.1 / (double)(step + 1), err));
+    tw_step arguments = {
+        .size = sizeof arguments, .grads = grads, .grad_count = self->tensor_count};
+    return tw_client_step(self->client, &arguments, err);
+}
+
+/* What to do next follows from the job's own state, so a worker that joins does the same. */
+static tw_status take_turn(trainer *self, uint64_t step, tw_error *err)
+{
+    if (step >= ADD_STEP && self->tensor_count < TENSOR_COUNT)
+        return add_tensors(self, TENSOR_COUNT, err);
+    if (step != UPLOAD_STEP || self->values[UPLOADED][0] != 0)
+        return take_step(self, step, err);
+    self->values[UPLOADED][0] = 1;
+    self->values[WIDE][0] = self->values[TALL][0] = (float)self->process->index;
+    return tw_client_upload(self->client, err);
+}
+
+static tw_status train(trainer *self, tw_error *err)
+{
+    unsigned rank = self->process->index;
+    bool stops_early = training.job.last_rank_stops_early && rank == training.job.world_size - 1;
+    TW_TRY(tw_group_set(self->client, 1, "lr", 1, err));
+    TW_TRY(tw_group_set(self->client, 1, "momentum", 0, err));
+    TW_TRY(add_tensors(self, LATE, err));
+
+    tw_stats stats = {.size = sizeof stats};
+    for (;;) {
+        report(self);
+        tw_client_stats(self->client, &stats);
+        if (stats.step >= (stops_early ? EARLY_STOP_STEP : STEPS))
+            break;
+        TW_TRY(take_turn(self, stats.step, err));
+    }
+    training.rejoins += (unsigned)stats.rejoins;
+    return tw_client_finish(self->client, err);
+}
+
+void sim_train(sim_process *self)
+{
+    trainer state = {.process = self};
+    tw_options options = options_for(self->index);
+    tw_error err;
+    tw_status status = tw_client_create(&options, &state.client, &err);
+    self->client = state.client;
+    if (status == TW_OK && !self->dead)
+        status = train(&state, &err);
+    self->client = NULL;
+    tw_client_destroy(state.client);
+
+    sim_trace("ends: %s", status == TW_OK ? "finished" : err.message);
+    if (self->dead)
+        return;
+    if (status == TW_OK)
+        training.finished[self->index] = true;
+    else if (!strstr(err.message, "has taken over") && !strstr(err.message, "the disk is full"))
+        sim_violate("%s failed: %s", self->name, err.message);
+}
+
+/* ---- The audit ---- */
+
+static void read_tensor(const tw_replica *replica, size_t tensor, float *values)
+{
+    const tw_description *description = replica->description;
+    const tw_span *span = &description->spans[description->extents[tensor].first_span];
+    memcpy(values, (const float *)replica->blocks[span->block].weights + span->block_offset,
+           span->count * sizeof(float));
+}
+
+static void check_tally(const float *tally)
+{
+    for (size_t step = 0; step < STEPS; step++) {
+        const float *shares = tally + step * MAX_RANKS;
+        float sum = 0, largest = 0;
+        unsigned count = 0;
+        for (size_t rank = 0; rank < MAX_RANKS; rank++) {
+            sum -= shares[rank];
+            largest = fmaxf(largest, -shares[rank]);
+            count += shares[rank] != 0;
+        }
+        bool equal = fabsf(sum - largest * (float)count) < 1e-5F;
+        bool whole = training.job.clips ? sum < 1.00001F : count == 0 || fabsf(sum - 1) < 1e-5F;
+        if (!equal || !whole)
+            sim_violate("the gradients of step %zu have shares of %g, %g, %g and %g", step,
+                        -shares[0], -shares[1], -shares[2], -shares[3]);
+    }
+}
+
+void sim_audit(sim_process *self)
+{
+    tw_options options = options_for(0);
+    tw_client *watcher;
+    tw_error err;
+    (void)self;
+    if (tw_client_watch(&options, &watcher, &err) != TW_OK) {
+        sim_violate("the job cannot be read back: %s", err.message);
+        return;
+    }
+    const tw_replica *replica = watcher->replica;
+    if (replica->step != STEPS || replica->turn < training.highest_turn) {
+        sim_violate("answered steps were lost: the shards are at step %" PRIu64, replica->step);
+    } else {
+        float values[MOST_ELEMENTS];
+        training.final_hash = replica->step;
+        for (size_t t = 0; t < TENSOR_COUNT; t++) {
+            read_tensor(replica, t, values);
+            training.final_hash =
+                XXH3_64bits_withSeed(values, count_of(t) * sizeof(float), training.final_hash);
+            if (t == TALLY)
+                check_tally(values);
+        }
+        compare_with_others(replica->turn, training.final_hash);
+    }
+    tw_client_destroy(watcher);
+}

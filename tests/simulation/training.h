@@ -1,0 +1,31 @@
+/* tests/simulation/training.h: the program that every worker runs, and what must hold of it. */
+#pragma once
+#include "tests/simulation/world.h"
+
+enum { STEPS = 10 };
+
+typedef struct {
+    unsigned shards, world_size, min_workers;
+    char compression[96];
+    bool dense, clips;
+    bool last_rank_stops_early;
+    double grace_s;
+    uint64_t compute_us;
+} sim_job;
+
+typedef struct {
+    sim_job job;
+    bool finished[MAX_RANKS];
+    uint64_t hashes[256]; /* by turn: of the tensors, as first seen by anyone; 0 if unseen */
+    uint64_t highest_turn;
+    uint64_t final_hash; /* as the shards have it */
+    unsigned rejoins;
+} sim_training;
+
+extern sim_training training;
+
+/* Joins, trains to the end and finishes, unless it is killed first. Replicas must agree. */
+void sim_train(sim_process *self);
+
+/* Copies the job from the shards. No step may be lost, and no gradient counted twice. */
+void sim_audit(sim_process *self);
