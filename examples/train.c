@@ -16,7 +16,7 @@ static float differentiate(void)
     memset(grads, 0, sizeof grads);
     for (int sample = 0; sample < BATCH; sample++) {
         for (int j = 0; j < SIZE; j++)
-            x[j] = rand() % 2 ? 1 : -1;
+            x[j] = rand() % 2 ? 1.0F : -1.0F;
         for (int i = 0; i < SIZE; i++) {
             float miss = -x[SIZE - 1 - i];
             for (int j = 0; j < SIZE; j++)
