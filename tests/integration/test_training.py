@@ -5,7 +5,9 @@ import pty
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from harness import BIN, addresses, write_data_set
 
@@ -75,17 +77,21 @@ def test_workers_on_different_kernel_sets_agree(cluster, tiny_data):
     assert the_hash(worker.result() for worker in workers)
 
 
-def test_uncompressed_workers_equal_one_on_the_joined_batch(cluster, tiny_data):
-    def loss(workers, batch):
+def test_uncompressed_workers_equal_one_on_the_joined_batch(cluster, tiny_data, tmp_path):
+    def weights(workers, batch):
         # Unlike Adam, SGD would show a sum taken for a mean.
         flags = ["--optimizer", "sgd:lr=0.02,momentum=0.9", "--compression", "none"]
         flags += [*MODEL, "--data", tiny_data, "--batch", batch]
-        return cluster.train(*flags, workers=workers)[0]["loss"]
+        servers = cluster.servers(1)
+        the_hash(worker.result() for worker in cluster.workers(servers, workers, *flags))
+        path = tmp_path / f"{workers}x{batch}.safetensors"
+        cluster.start("thinwire", "export", "--servers", addresses(servers), "-o", path).output()
+        return np.concatenate([array.ravel() for _, array in sorted(load_file(path).items())])
 
-    alone = loss(1, 48)
-    assert loss(2, 24) == pytest.approx(alone, rel=1e-6)
-    assert loss(3, 16) == pytest.approx(alone, rel=1e-6)
-    assert loss(1, 16) != pytest.approx(alone, rel=1e-4)
+    alone = weights(1, 48)
+    assert np.abs(weights(2, 24) - alone).max() < 1e-6
+    assert np.abs(weights(3, 16) - alone).max() < 1e-6
+    assert np.abs(weights(1, 16) - alone).max() > 1e-4
 
 
 def test_data_gives_the_same_result_however_it_was_saved(cluster, tiny_data, tmp_path):
