@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <libgen.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -196,5 +197,6 @@ int tw_command_export(int argc, char **argv)
                              : "name the file to write with -o");
         return TW_EXIT_USAGE;
     }
+    signal(SIGXFSZ, SIG_IGN); /* so that the draft is removed */
     return tw_command_finish(export_job(&target, &err), &err);
 }

@@ -82,8 +82,10 @@ static tw_status close_turn(const job *self, uint64_t turn, tw_error *err)
         records[i] = own ? *own : (tw_turn){.records = model->records, .count = 1};
         TW_TRY(tw_replica_read(self->shards[i].replica, &records[i], NULL, err));
     }
-    if (model && scale == 0)
-        scale = tw_clip_scale(tw_turn_opened(model)->intent, gradient_norm(self));
+    /* No shard can be past a turn that clips and has no scale. */
+    const tw_pb_intent *intent = model ? tw_turn_opened(model)->intent : NULL;
+    if (scale == 0)
+        scale = intent && tw_intent_clips(intent) ? tw_clip_scale(intent, gradient_norm(self)) : 1;
     for (uint32_t i = 0; i < self->count; i++)
         if (self->shards[i].replica->turn == turn)
             TW_TRY(tw_replica_apply(self->shards[i].replica, &records[i], scale, NULL, err));

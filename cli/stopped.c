@@ -104,6 +104,8 @@ static tw_status read_job(reader *self, const tw_path_list *from, bool with_stat
 {
     for (size_t i = 0; i < from->count; i++)
         TW_TRY(read_path(self, from->paths[i], err));
+    if (self->shard_count == 0)
+        return tw_fail(err, TW_INVALID, "no state directory was named");
     for (uint32_t shard = 0; shard < self->shard_count; shard++)
         if (!self->stores[shard])
             return tw_fail(err, TW_UNAVAILABLE,
