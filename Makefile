@@ -6,6 +6,7 @@
 #   make bench   the benchmarks
 #   make gpu-check    try this machine's GPUs; needs only nvcc, CMake and a C compiler
 #   make gpu-mutants  show that the tests notice each barrier or bounds check that a kernel loses
+#   make test-kills   kill servers a hundred times, in every phase; no bit may change
 #   make test-slow-link    flood 1 Mbit/s links for two minutes; no stream may be dropped
 #   make test-newest-grpc  the network's tests, built against conda-forge's gRPC; needs micromamba
 #   make test-kubernetes  try deploy/ on a real control plane; needs root and micromamba
@@ -69,6 +70,10 @@ gpu-check:
 
 gpu-mutants: build-tests venv
 	$(VENV)/bin/python -m pytest -n $(JOBS) tests/gpu/all_mutants.py
+
+.PHONY: test-kills
+test-kills: build-tests venv
+	$(VENV)/bin/python -m pytest -n $(JOBS) tests/integration/many_kills.py
 
 .PHONY: test-slow-link test-newest-grpc
 test-slow-link: build-tests
