@@ -97,8 +97,8 @@ tw_status tw_join_check(const tw_peer *peer, const tw_pb_join *join, tw_error *e
 bool tw_admission_replaces(const tw_job *job, const tw_pb_join *join)
 {
     const tw_ledger *ledger = &job->rounds.ledger;
-    return ledger->turn == 1 && ledger->current.count == 0 && job->peer_count == 0 &&
-           join->size > 0 && !join->resume && !join->returning && !join->job_id;
+    return ledger->description && ledger->step == 0 && job->peer_count == 0 && join->size > 0 &&
+           !join->resume && !join->returning && !join->job_id;
 }
 
 static tw_status check_identity(const tw_job *job, const tw_peer *peer, const tw_pb_join *join,

@@ -5,7 +5,7 @@
 /* Checks what a Join says of itself, before any job is looked at. */
 tw_status tw_join_check(const tw_peer *peer, const tw_pb_join *join, tw_error *err);
 
-/* Whether this Join may start the job anew: it was created, but never got its weights. */
+/* Whether this Join may start the job anew: it was created, but took no step and has no workers. */
 bool tw_admission_replaces(const tw_job *job, const tw_pb_join *join);
 
 /* Answers the Join and sends the records that the peer lacks. After an error the peer is in no

@@ -64,7 +64,8 @@ def test_a_disputed_step_changes_nothing(cluster, kind):
     exact = ["--compression", "none"]  # error buffers would be lost with their workers
     check_disagreement(cluster, servers, *STEP_CASES[kind], flags=exact)
     undisturbed = correct_run(cluster, servers, *exact, "--job", "another")
-    assert correct_run(cluster, servers, *exact, "--resume") == undisturbed
+    # The job took no step, so its name is free again.
+    assert correct_run(cluster, servers, *exact) == undisturbed
 
 
 def test_servers_in_another_order_are_named_to_every_worker(cluster):
