@@ -4,6 +4,7 @@
 #   make test    the C tests, then the tests that launch the programs
 #   make lint    the formatters and linters
 #   make bench   the benchmarks
+#   make simulate     100,000 seeds of the fault simulation
 #   make gpu-check    try this machine's GPUs; needs only nvcc, CMake and a C compiler
 #   make gpu-mutants  show that the tests notice each barrier or bounds check that a kernel loses
 #   make test-kills   kill servers a hundred times, in every phase; no bit may change
@@ -81,6 +82,10 @@ test-slow-link: build-tests
 
 test-newest-grpc: test-packages venv
 	scripts/test-newest-grpc $(BUILD)-newest-grpc $(VENV)
+
+.PHONY: simulate
+simulate: build-tests
+	$(BUILD)/tests/simulate 0 100000
 
 test-packages:
 	@scripts/install-packages build data test

@@ -1,0 +1,162 @@
+/* tests/core/test_blocks.c: the cuts and placements that the protocol and stored state rely on. */
+#include <stdio.h>
+
+#include "proto/plan.h"
+#include "tests/test.h"
+
+enum { MOST_TENSORS = 64 };
+
+typedef struct {
+    tw_pb_settings settings;
+    tw_pb_tensor tensors[MOST_TENSORS], *list[MOST_TENSORS];
+    uint64_t shapes[MOST_TENSORS][4];
+    char names[MOST_TENSORS][8];
+    size_t count;
+} model;
+
+static void start(model *self, uint32_t rank)
+{
+    *self = (model){.settings = TW_INIT(SETTINGS)};
+    self->settings.optimizer = "sgd";
+    self->settings.rank = rank;
+}
+
+/* The shape ends at its first 0. */
+static tw_pb_tensor *add(model *self, const uint64_t shape[4])
+{
+    size_t i = self->count++;
+    tw_pb_tensor *tensor = self->list[i] = &self->tensors[i];
+    *tensor = (tw_pb_tensor)TW_INIT(TENSOR);
+    snprintf(self->names[i], sizeof self->names[i], "t%zu", i);
+    tensor->name = self->names[i];
+    tensor->shape = memcpy(self->shapes[i], shape, sizeof self->shapes[i]);
+    while (tensor->n_shape < 4 && shape[tensor->n_shape])
+        tensor->n_shape++;
+    return tensor;
+}
+
+static tw_description *describe(model *self, uint32_t shards)
+{
+    tw_pb_description source = TW_INIT(DESCRIPTION);
+    source.settings = &self->settings;
+    source.tensors = self->list;
+    source.n_tensors = self->count;
+    source.shard_count = shards;
+    tw_description *description = NULL;
+    tw_error err;
+    assert_ok(tw_description_create(&source, &description, &err));
+    return description;
+}
+
+static void tensors_are_cut_by_the_rules(void **state)
+{
+    static const struct {
+        const char *name;
+        uint64_t shape[4];
+        size_t blocks;
+        uint32_t rows, cols, rank;
+    } cases[] = {
+        {"a scalar", {0}, 1, 1, 1, 0},
+        {"a long vector", {300000}, 3, 1, 131072, 0},
+        {"a matrix", {256, 784}, 1, 256, 784, 16},
+        {"no taller than the rank", {16, 784}, 1, 1, 12544, 0},
+        {"too small to halve", {17, 17}, 1, 1, 289, 0},
+        {"just worth it", {20, 20}, 1, 20, 20, 16},
+        {"a convolution", {64, 32, 3, 3}, 1, 64, 288, 16},
+        {"a short first dimension merges", {1, 512, 768}, 1, 512, 768, 16},
+        {"a long row merges", {32, 1024, 1024}, 2, 16384, 1024, 16},
+        {"the largest block", {4096, 4096}, 1, 4096, 4096, 16},
+        {"an embedding", {50257, 768}, 3, 16753, 768, 16},
+    };
+    (void)state;
+    for (size_t i = 0; i < TW_COUNT(cases); i++) {
+        model self;
+        start(&self, 16);
+        add(&self, cases[i].shape);
+        tw_description *description = describe(&self, 2);
+        const tw_block *first = description->blocks;
+        if (description->block_count != cases[i].blocks || first->rows != cases[i].rows ||
+            first->cols != cases[i].cols || first->rank != cases[i].rank)
+            fail_msg("%s: got %zu blocks of %u x %u at rank %u", cases[i].name,
+                     description->block_count, first->rows, first->cols, first->rank);
+        uint64_t covered = 0;
+        for (size_t span = 0; span < description->span_count; span++) {
+            assert_int_equal(description->spans[span].tensor_offset, covered);
+            covered += description->spans[span].count;
+        }
+        assert_int_equal(covered, description->extents[0].count);
+        tw_description_destroy(description);
+    }
+}
+
+static void add_transformer(model *self, uint64_t turn)
+{
+    static const uint64_t layer[][4] = {{2304, 768}, {768, 768}, {3072, 768}, {768, 3072}, {3072}};
+    for (size_t i = 0; i < 6 * TW_COUNT(layer); i++)
+        add(self, layer[i % TW_COUNT(layer)])->turn = turn;
+}
+
+static void shards_get_like_shares_of_bytes_and_of_elements(void **state)
+{
+    model self;
+    tw_pb_intent step = TW_INIT(INTENT);
+    (void)state;
+    start(&self, 16);
+    add_transformer(&self, 0);
+    tw_description *description = describe(&self, 3);
+
+    double bytes[3] = {0}, elements[3] = {0};
+    size_t planned = 0;
+    for (uint32_t shard = 0; shard < 3; shard++) {
+        const tw_plan *plan = tw_plan_find(description, &step, shard);
+        for (const tw_part *part = plan->parts; part < plan->parts + plan->part_count; part++) {
+            for (size_t i = 0; i < part->block_count; i++) {
+                const tw_block *block = &description->blocks[part->blocks[i]];
+                assert_int_equal(block->shard, shard);
+                elements[shard] += (double)tw_block_elements(block);
+                bytes[shard] +=
+                    block->rank ? 16.0 * (block->rows + block->cols) : block->weight_bytes;
+            }
+            planned += part->block_count;
+        }
+    }
+    assert_int_equal(planned, description->block_count);
+    for (size_t shard = 1; shard < 3; shard++) {
+        assert_near(bytes[shard] / bytes[0], 1, 0.1);
+        assert_near(elements[shard] / elements[0], 1, 0.1);
+    }
+    tw_description_destroy(description);
+}
+
+static void later_tensors_never_move_earlier_blocks(void **state)
+{
+    (void)state;
+    for (int batched = 0; batched < 2; batched++) {
+        model self;
+        start(&self, 16);
+        self.settings.batched = batched;
+        add_transformer(&self, 0);
+        tw_description *before = describe(&self, 3);
+        add_transformer(&self, 7);
+        tw_description *after = describe(&self, 3);
+
+        assert_int_equal(after->block_count, 2 * before->block_count);
+        for (size_t id = 0; id < before->block_count; id++) {
+            assert_int_equal(after->blocks[id].shard, before->blocks[id].shard);
+            assert_int_equal(after->blocks[id].weight_bytes, before->blocks[id].weight_bytes);
+        }
+        assert_int_equal(tw_description_before(after, 7).n_tensors, before->tensor_count);
+        tw_description_destroy(before);
+        tw_description_destroy(after);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(tensors_are_cut_by_the_rules),
+        cmocka_unit_test(shards_get_like_shares_of_bytes_and_of_elements),
+        cmocka_unit_test(later_tensors_never_move_earlier_blocks),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
