@@ -10,13 +10,11 @@
 #include "replica/intent.h"
 #include "replica/tensors.h"
 
-static uint32_t shard_count(const tw_replica *replica, const tw_turn *turns)
+static uint32_t shard_count(const tw_replica *replica)
 {
-    if (replica->config.shard != TW_ALL_SHARDS)
-        return 1;
-    if (replica->description)
-        return replica->description->shard_count;
-    return (uint32_t)tw_turn_opened(turns)->intent->founding->n_server_ids;
+    /* Turn 0 has no replies, and its opening is the same at every shard. */
+    bool all = replica->config.shard == TW_ALL_SHARDS && replica->description;
+    return all ? replica->description->shard_count : 1;
 }
 
 static uint32_t shard_at(const tw_replica *replica, uint32_t index)
@@ -81,7 +79,7 @@ tw_status tw_replica_read(tw_replica *replica, const tw_turn *turns, double *gra
     for (size_t id = 0; id < block_count; id++)
         replica->blocks[id].update = (tw_update){0};
     TW_TRY(read_turn(replica, turns, 0, err));
-    for (uint32_t index = 1; index < shard_count(replica, turns); index++)
+    for (uint32_t index = 1; index < shard_count(replica); index++)
         TW_TRY(read_turn(replica, turns, index, err));
 
     double squares = 0;
@@ -337,7 +335,7 @@ static tw_status apply_op(tw_replica *replica, const tw_turn *turns, float scale
         return tw_replica_grow(replica, intent, err);
     if (intent->op == TW_OP(STEP))
         return apply_step(replica, scale, grads, err);
-    for (uint32_t index = 0; index < shard_count(replica, turns); index++)
+    for (uint32_t index = 0; index < shard_count(replica); index++)
         TW_TRY(apply_upload(replica, shard_at(replica, index), &turns[index], err));
     return TW_OK;
 }
