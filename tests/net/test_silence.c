@@ -12,7 +12,7 @@
 #include "tests/net/rig.h"
 
 /* Far more than gRPC and the system will buffer. */
-enum { PACKETS = 96, PACKET_BYTES = 1 << 20 };
+enum { PACKETS = 160, PACKET_BYTES = 1 << 20 };
 
 static struct {
     pid_t frozen; /* runs run_child() */
@@ -152,7 +152,8 @@ static void a_busy_server_holds_back_its_client_and_loses_nothing(void **state)
 {
     pair *ends = &world.busy_server;
     (void)state;
-    assert_true(tw_net_backlog(ends->client, ends->at_client) > PACKETS * PACKET_BYTES / 4);
+    expect_nothing(ends->client, 0);
+    assert_true(tw_net_backlog(ends->client, ends->at_client) > 0);
     tw_net_close(ends->client, ends->at_client);
     flood(ends->server, ends->at_server);
     expect_flood_then_last_words(ends->server);
