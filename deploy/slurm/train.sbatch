@@ -5,6 +5,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
 #SBATCH --requeue
+#SBATCH --open-mode=append
 set -eu
 port=7878
 

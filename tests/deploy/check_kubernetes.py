@@ -186,5 +186,5 @@ def test_the_gpu_overlay_on_mutual_tls_trains_in_nodes(deployment):
 
 def test_the_pytorch_overlay_trains_through_kills(deployment):
     deployment.start("overlays/pytorch")
-    results = train_through_two_kills(deployment, workers=2, steps=1000)
+    results = train_through_two_kills(deployment, workers=2, steps=400)
     assert results[0]["accuracy"] == results[1]["accuracy"]

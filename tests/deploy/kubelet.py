@@ -171,7 +171,7 @@ class Kubelet:
         env = {
             "PATH": f"/image/bin:{Path(sys.executable).parent}:/usr/bin:/bin",
             "PYTHONPATH": "/image/python",
-            "LD_LIBRARY_PATH": "/image/lib",
+            "THINWIRE_LIBRARY": "/image/lib/libthinwire.so",
         }
         for source in spec.get("envFrom", []):
             env |= {k: v.decode() for k, v in self._config(source["configMapRef"]["name"]).items()}
@@ -218,15 +218,17 @@ class Kubelet:
         container = Container(pod)
         spec, user = container.spec, pod["spec"]["securityContext"]
         sandbox = ["bwrap", "--die-with-parent", "--unshare-pid", "--clearenv", "--chdir", "/"]
-        system = {"/usr", "/bin", "/lib", "/lib64", "/etc", sys.prefix, sys.base_prefix}
-        for folder in sorted(system):
-            sandbox += ["--dir", folder, "--ro-bind-try", folder, folder]
+        for folder in ("/usr", "/bin", "/lib", "/lib64", "/etc"):
+            sandbox += ["--ro-bind-try", folder, folder]
         sandbox += ["--ro-bind", self.image, "/image", "--proc", "/proc", "--dev", "/dev"]
         sandbox += ["--ro-bind", self.hosts, "/etc/hosts"]
         sandbox += ["--ro-bind", self.resolver, "/etc/resolv.conf"]
         sandbox += ["--perms", "1777", "--size", 64 * UNITS["Mi"], "--tmpfs", "/dev/shm"]
         for mount in spec["volumeMounts"]:
             sandbox += ["--dir", mount["mountPath"], *self._mount(pod, mount)]
+        # After the volumes, one of which could hide them.
+        for folder in sorted({sys.base_prefix, sys.prefix}):
+            sandbox += ["--dir", folder, "--ro-bind", folder, folder]
         sandbox += ["--remount-ro", "/"]
         for name, value in self._environment(pod, spec).items():
             sandbox += ["--setenv", name, value]

@@ -8,7 +8,7 @@ import torch
 
 import thinwire
 
-STEPS = 1000
+STEPS = 400
 
 
 def main() -> None:
@@ -34,7 +34,7 @@ def main() -> None:
         loss = torch.nn.functional.cross_entropy(model(inputs), labels)
         torch.autograd.backward(loss)
         optimizer.step()
-        if optimizer.global_step % 50 == 0:
+        if optimizer.global_step % 20 == 0:
             print(f"step {optimizer.global_step}/{STEPS}, loss {loss.item():.3f}", file=sys.stderr)
     steps = optimizer.global_step
     optimizer.close()

@@ -13,6 +13,7 @@ spec:
             # PyTorch's caches need a home, and a name for a user that the image may not list.
             - {name: HOME, value: /tmp}
             - {name: USER, value: thinwire}
+            - {name: OMP_NUM_THREADS, value: "1"} # else each worker starts one per core of the host
           resources:
             requests: {memory: 32Gi}
             limits: {memory: 32Gi}
