@@ -27,6 +27,7 @@ enum {
     INSECURE,
     QUIET,
     PARENT,
+    LINGER,
     VERSION,
 };
 
@@ -46,6 +47,8 @@ static const struct argp_option OPTIONS[] = {
      "Listen beyond loopback with neither a token nor client certificates", 2},
     {"quiet", QUIET, NULL, 0, "Log only warnings and errors", 3},
     {"parent", PARENT, "PID", 0, "Stop once this process is no longer our parent", 3},
+    {"linger", LINGER, NULL, 0,
+     "After SIGTERM or the loss of --parent, serve on until the workers have left", 3},
     {"version", VERSION, NULL, 0, "Print the version", -1},
     {0},
 };
@@ -54,6 +57,7 @@ typedef struct {
     tw_server_config server;
     const char *token_file, *metrics_address;
     uint64_t parent;
+    bool linger;
 } settings;
 
 /* "8G", "512MiB", "2Gi" or plain bytes. Every unit is a power of 1024. */
@@ -115,6 +119,9 @@ static tw_status read_flag(void *context, int key, const char *text, tw_error *e
     case QUIET:
         tw_log_from(TW_LOG_WARNING);
         break;
+    case LINGER:
+        self->linger = true;
+        break;
     case PARENT:
         return tw_text_to_count(text, 1, INT32_MAX, &self->parent, err);
     default:
@@ -164,13 +171,19 @@ static void set_up_process(void)
     mallopt(M_MMAP_THRESHOLD, 32 * TW_MIB);
 }
 
+static bool should_stop(const settings *self, const tw_server *server)
+{
+    bool dismissed = stopping || (self->parent && (uint64_t)getppid() != self->parent);
+    return dismissed && !(self->linger && stopping != SIGINT && tw_server_is_in_use(server));
+}
+
 static tw_status serve(const settings *self, tw_monitor *monitor, tw_error *err)
 {
     tw_server *server;
     TW_TRY(tw_server_create(&self->server, &server, err));
     printf("listening on %s\n", tw_server_address(server));
     fflush(stdout);
-    while (!stopping && (!self->parent || (uint64_t)getppid() == self->parent)) {
+    while (!should_stop(self, server)) {
         if (monitor)
             tw_monitor_attend(monitor, server);
         tw_server_poll(server);

@@ -148,6 +148,20 @@ bool tw_roster_is_deserted(const tw_roster *roster)
     return true;
 }
 
+static bool may_contribute(const tw_roster *roster, const tw_member *member, uint64_t now_ms)
+{
+    return member->standing == TW_STANDING(ACTIVE) &&
+           (member->connected || now_ms < member->away_since_ms + roster->policy.grace_ms);
+}
+
+bool tw_roster_is_in_use(const tw_roster *roster, uint64_t now_ms)
+{
+    for (size_t rank = 0; rank < roster->count; rank++)
+        if (may_contribute(roster, &roster->members[rank], now_ms))
+            return true;
+    return !tw_roster_is_deserted(roster);
+}
+
 static bool has_arrived(const tw_roster *roster, const tw_attendance *attendance, uint32_t rank)
 {
     return roster->members[rank].connected && attendance->arrived(attendance->context, rank);
@@ -158,8 +172,7 @@ static bool must_wait(const tw_roster *roster, const tw_member *member, uint64_t
 {
     if (roster->policy.min_workers == 0)
         return is_expected(member);
-    return member->standing == TW_STANDING(ACTIVE) &&
-           (member->connected || now_ms < member->away_since_ms + roster->policy.grace_ms);
+    return may_contribute(roster, member, now_ms);
 }
 
 static bool has_quorum(const tw_roster *roster, const tw_attendance *attendance)

@@ -46,6 +46,9 @@ void tw_roster_set_standing(tw_roster *roster, uint32_t rank, tw_standing standi
 
 bool tw_roster_is_deserted(const tw_roster *roster);
 
+/* Whether somebody is connected, or is active and still has grace to return in. */
+bool tw_roster_is_in_use(const tw_roster *roster, uint64_t now_ms);
+
 /* Whether a member has given a round all that it is going to. */
 typedef bool tw_arrived_fn(const void *context, uint32_t rank);
 

@@ -405,6 +405,14 @@ void tw_server_destroy(tw_server *server)
     free(server);
 }
 
+bool tw_server_is_in_use(const tw_server *server)
+{
+    for (size_t i = 0; i < server->job_count; i++)
+        if (tw_roster_is_in_use(&server->jobs[i]->rounds.roster, server->host.now_ms))
+            return true;
+    return false;
+}
+
 const char *tw_server_address(const tw_server *server)
 {
     return tw_net_address(server->host.net);

@@ -22,6 +22,9 @@ void tw_server_destroy(tw_server *server);
 
 const char *tw_server_address(const tw_server *server);
 
+/* Whether some job still has a worker, or one that may yet reconnect. */
+bool tw_server_is_in_use(const tw_server *server);
+
 /* In Prometheus' text format. The caller frees it. NULL if memory ran out. */
 char *tw_server_metrics(const tw_server *server);
 

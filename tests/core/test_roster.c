@@ -82,11 +82,31 @@ static void the_highest_incarnation_holds_a_rank(void **state)
     tw_roster_free(&roster);
 }
 
+static void a_job_is_in_use_while_anyone_is_there_or_may_return(void **state)
+{
+    static const struct {
+        const char *members;
+        uint32_t waited_ms;
+        bool in_use;
+    } cases[] = {
+        {"FF", 0, false},           {"FB", 1000000, true},   {"Fb", 1000000, true},
+        {"FG", GRACE_MS - 1, true}, {"FG", GRACE_MS, false},
+    };
+    (void)state;
+    for (size_t i = 0; i < TW_COUNT(cases); i++) {
+        tw_roster roster = roster_of(cases[i].members, 0);
+        if (tw_roster_is_in_use(&roster, LOST_AT_MS + cases[i].waited_ms) != cases[i].in_use)
+            fail_msg("%s after %u ms", cases[i].members, cases[i].waited_ms);
+        tw_roster_free(&roster);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_round_closes_when_nobody_must_be_waited_for),
         cmocka_unit_test(the_highest_incarnation_holds_a_rank),
+        cmocka_unit_test(a_job_is_in_use_while_anyone_is_there_or_may_return),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
