@@ -73,6 +73,9 @@ class Tensors:
     # ---- Declaring ----
 
     def _take_values(self, entry: Entry) -> None:
+        # Weights that are mapped from a safetensors file can start at any byte.
+        if entry.tensor.data_ptr() % entry.tensor.element_size():
+            entry.tensor.data = entry.tensor.detach().clone()
         entry.seen = entry.tensor.detach()
         entry.values = entry.seen.to(self._client.device).contiguous()
         if entry in self._copied:
