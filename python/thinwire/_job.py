@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from thinwire import _embedded
 from thinwire._client import Client, Place
 from thinwire._native import Error, logger
 
@@ -63,11 +64,15 @@ class Job:
             job._close_quietly(finished=True)
 
         self._owner = weakref.ref(owner)
+        self._finished = False
         self._cleanup = contextlib.ExitStack()
         place = _find_place(group, resume)
         with self.closed_on_failure():
             if servers is None and not os.environ.get("THINWIRE_SERVERS"):
-                pass  # No servers are named: embedded shards start here, and end in _cleanup.
+                shards = _embedded.start(place, timeout, group)
+                # A worker that failed exits at once, so that its launcher can act.
+                self._cleanup.callback(lambda: shards.release(timeout if self._finished else 0))
+                servers, options["token"] = shards.servers, shards.token
             self.client = Client(
                 servers=servers, timeout=timeout, resume=resume, **place._asdict(), **options
             )
@@ -98,6 +103,7 @@ class Job:
         with self._cleanup:
             if self.client.in_job and finished:
                 self.client.finish()
+                self._finished = True
             elif self.client.in_job:
                 self.client.destroy()
 

@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("THINWIRE_BUILD") or ROOT / "build").resolve()
 BIN = BUILD / "bin"
 LIBRARY = BUILD / "lib" / "libthinwire.so"
+PACKAGE_ENV = {"PYTHONPATH": ROOT / "python", "THINWIRE_LIBRARY": LIBRARY, "OMP_NUM_THREADS": 1}
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 # Whatever launched the tests must not configure the programs under test.
@@ -51,8 +52,7 @@ class Cluster:
 
     def python(self, *arguments, env=None, **options):
         """Starts Python with the checkout's thinwire package and the built library."""
-        package = {"PYTHONPATH": ROOT / "python", "THINWIRE_LIBRARY": LIBRARY, "OMP_NUM_THREADS": 1}
-        return self.start(sys.executable, *arguments, env=package | (env or {}), **options)
+        return self.start(sys.executable, *arguments, env=PACKAGE_ENV | (env or {}), **options)
 
     def server(self, *flags, listen="127.0.0.1:0", **options):
         """Starts thinwire-server. Reading its `address` waits until it is ready."""
