@@ -8,6 +8,7 @@
 #   make gpu-check    try this machine's GPUs; needs only nvcc, CMake and a C compiler
 #   make gpu-mutants  show that the tests notice each barrier or bounds check that a kernel loses
 #   make test-kills   kill servers a hundred times, in every phase; no bit may change
+#   make test-install  pip install from a git URL into a new environment, with CUDA
 #   make test-slow-link    flood 1 Mbit/s links for two minutes; no stream may be dropped
 #   make test-newest-grpc  the network's tests, built against conda-forge's gRPC; needs micromamba
 #   make test-kubernetes  try deploy/ on a real control plane; needs root and micromamba
@@ -86,6 +87,10 @@ test-newest-grpc: test-packages venv
 .PHONY: simulate
 simulate: build-tests
 	$(BUILD)/tests/simulate 0 100000
+
+.PHONY: test-install
+test-install: test-packages venv
+	$(VENV)/bin/python -m pytest tests/package/check_git_install.py
 
 test-packages:
 	@scripts/install-packages build data test
