@@ -214,7 +214,8 @@ TW_API tw_status tw_state_write(tw_client *client, size_t tensor, const char *ke
 
 /* The rest of what a bit-exact resume needs, as opaque bytes: the job's step, the warm-start
  * factors and this worker's error buffers. Loading takes what fits: the step always, the factors
- * if tensors and compression are the same, and the errors if rank and world size are too. */
+ * if tensors and compression are the same, and the errors if rank and world size are too.
+ * It needs no upload if the step and the factors are those that the job has. */
 TW_API size_t tw_compressor_bytes(const tw_client *client);
 TW_API tw_status tw_compressor_save(tw_client *client, void *bytes, size_t size, tw_error *err);
 TW_API tw_status tw_compressor_load(tw_client *client, const void *bytes, size_t size,

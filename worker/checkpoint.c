@@ -119,22 +119,29 @@ static tw_status load(tw_client *client, const void *arguments, tw_error *err)
     tw_compressor_reset(&client->compressor);
     if (is_ours)
         TW_TRY(tw_compressor_reserve(&client->compressor, replica, err));
-    client->edited = client->restores_step = true;
-    client->restored_step = saved.step;
 
+    /* The errors are this worker's alone. Only a change to what the job shares needs an upload,
+     * which a worker that joins late could not make. */
+    bool changed = saved.step != own.step;
     const uint8_t *basis = data->bytes + sizeof saved, *error = basis + saved.basis_bytes;
     for (size_t id = 0; fits && id < replica->description->block_count; id++) {
         const tw_block *block = &replica->description->blocks[id];
         if (!block->rank)
             continue;
-        memcpy(replica->blocks[id].basis, basis, tw_basis_bytes(replica->description, block));
+        size_t basis_bytes = tw_basis_bytes(replica->description, block);
+        changed |= memcmp(replica->blocks[id].basis, basis, basis_bytes) != 0;
+        memcpy(replica->blocks[id].basis, basis, basis_bytes);
         replica->blocks[id].start_for = 0;
-        basis += tw_basis_bytes(replica->description, block);
+        basis += basis_bytes;
         if (!is_ours)
             continue;
         tw_batch_to_device(&replica->batch, client->compressor.blocks[id].error, error,
                            block->weight_bytes);
         error += block->weight_bytes;
+    }
+    if (changed) {
+        client->edited = client->restores_step = true;
+        client->restored_step = saved.step;
     }
     return tw_batch_sync(&replica->batch, err);
 }
