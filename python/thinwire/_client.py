@@ -110,7 +110,6 @@ class Client:
 
     def _check(self, failure: _native.Failure) -> None:
         if failure.status != _native.OK:
-            self.in_job &= failure.status == _native.INVALID
             raise Error(failure.message.decode(errors="replace"))
 
     def _check_usable(self) -> None:
@@ -137,7 +136,10 @@ class Client:
             if function(self._handle, *arguments, failure) == _native.OK:
                 failure.status = _native.OK
 
-        _waiting.run(call, self.interrupt)
+        try:
+            _waiting.run(call, self.interrupt)
+        finally:
+            self.in_job &= failure.status in (_native.OK, _native.INVALID)
         self._check(failure)
 
     def interrupt(self) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import GradBucket
 
-from thinwire import _compression, _model
+from thinwire import _compression, _model, _waiting
 from thinwire._compression import PowerSGD
 from thinwire._job import DEFAULT_TIMEOUT_S, Job
 from thinwire._native import Error
@@ -22,8 +22,8 @@ class _Layout:
         self.key = self.key_of(buffer, parameters)
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}
         self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-        sizes = [parameter.numel() for parameter in parameters]
-        for parameter, flat in zip(parameters, buffer.view(-1).split(sizes), strict=True):
+        pieces = torch.split(buffer.view(-1), [parameter.numel() for parameter in parameters])
+        for parameter, flat in zip(parameters, pieces, strict=True):
             # DDP lays a gradient out like its parameter, if that has no gaps.
             strides = torch.empty_like(parameter, device="meta").stride()
             if strides == parameter.stride():
@@ -69,9 +69,12 @@ class Handle:
             **options,
         )
         self._client = self._job.client
-        self._devices = [device] if device.type == "cuda" else None
+        self._devices: list[int | str | torch.device] = []
+        if device.type == "cuda":
+            self._devices.append(device)
+            _waiting.watch_for_ctrl_c()
         self._layouts: dict[int, _Layout] = {}
-        self._waiting: list[tuple[_Layout, bool, torch.futures.Future[torch.Tensor]]] = []
+        self._held: list[tuple[_Layout, bool, torch.futures.Future[torch.Tensor]]] = []
         self._addresses = [0] * len(parameters)
         with self._job.closed_on_failure():
             self._numbers = {
@@ -83,11 +86,11 @@ class Handle:
             self._client.join()
             ddp.register_comm_hook(self, Handle._take_bucket)
 
-    def _take_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def _take_bucket(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         """Holds the buckets back until the last, so that all travel in one exchange."""
         index, buffer, parameters = bucket.index(), bucket.buffer(), bucket.parameters()
         if index == 0:
-            self._waiting.clear()
+            self._held.clear()
         sparse = buffer.is_sparse
         if sparse:
             buffer = buffer.to_dense()
@@ -96,10 +99,12 @@ class Handle:
         if layout is None or layout.key != _Layout.key_of(buffer, parameters):
             layout = self._layouts[index] = _Layout(buffer, parameters)
             for parameter, gradient in layout.gradients.items():
-                self._addresses[self._numbers[parameter]] = gradient.data_ptr()
+                # DDP still has room for a parameter that was frozen after it was made.
+                if parameter in self._numbers:
+                    self._addresses[self._numbers[parameter]] = gradient.data_ptr()
 
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=self._devices)
-        self._waiting.append((layout, sparse, future))
+        self._held.append((layout, sparse, future))
         if bucket.is_last():
             for stale in [number for number in self._layouts if number > index]:
                 del self._layouts[stale]
@@ -107,14 +112,14 @@ class Handle:
         return future
 
     def _exchange(self) -> None:
-        copies = [pair for layout, _, _ in self._waiting for pair in layout.copies]
+        copies = [pair for layout, _, _ in self._held for pair in layout.copies]
         for view, gradient in copies:
             gradient.copy_(view)
         self._client.step_at(self._addresses)
         for view, gradient in copies:
             view.copy_(gradient)
         overflowed = self.stats()["abstainers"] > 0
-        for layout, sparse, future in self._waiting:
+        for layout, sparse, future in self._held:
             if overflowed:
                 # As under DDP, every worker's GradScaler must see it.
                 layout.buffer.fill_(math.inf)

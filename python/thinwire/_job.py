@@ -60,11 +60,13 @@ class Job:
             servers = ",".join(servers)
         if not os.environ.get("THINWIRE_THREADS"):
             options["threads"] = torch.get_num_threads()
-        for job in [job for job in _open if job._owner() is None]:
-            job._close_quietly(finished=True)
 
-        self._owner = weakref.ref(owner)
+        self._owner: weakref.ref[object] = weakref.ref(owner)
         self._finished = False
+        # A job outlives its owner, since only the exit shows whether it ended well. But a sweep
+        # must not pile up the models of its earlier runs.
+        for job in [job for job in _open if job._owner() is None]:
+            job._close_quietly(finished=False)
         self._cleanup = contextlib.ExitStack()
         place = _find_place(group, resume)
         with self.closed_on_failure():

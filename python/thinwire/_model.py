@@ -25,7 +25,7 @@ def tensor_names(model: nn.Module) -> dict[torch.Tensor, list[str]]:
     """
     model = unwrap(model)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if nn.parameter.is_lazy(tensor):
             raise Error(f"{name} has no shape yet: run a lazy module once before it is wrapped")
     own = {*model.parameters(), *model.buffers()}
     saved = model.state_dict(keep_vars=True).items()

@@ -5,9 +5,10 @@ import ctypes
 import functools
 import logging
 import os
+from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 logger = logging.getLogger("thinwire")
 
@@ -28,7 +29,7 @@ class Failure(ctypes.Structure):
 class _Sized(ctypes.Structure):
     """A struct that starts with its own size."""
 
-    _fields_ = (("size", c_size_t),)
+    _fields_: ClassVar[Sequence[tuple[str, Any]]] = (("size", c_size_t),)
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(size=ctypes.sizeof(self), **fields)

@@ -5,6 +5,7 @@ from typing import Any, Literal, NoReturn, overload
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 
 from thinwire import _compression, _model
 from thinwire._client import BUFFER_TYPES, PARAMETER_TYPES
@@ -88,7 +89,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._sizes: list[int] = []
         self._members: list[set[int]] = []
         self._options: list[dict[str, float]] = []
-        self._trained: list[bool] = []
         with self._job.closed_on_failure():
             self._declare()
             if self.global_step == 0 and optimizer.state:
@@ -132,8 +132,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         groups = [group["params"] for group in self.param_groups]
         self._members = [{self._library_groups[p] for p in group} for group in groups]
         self._options = [{} for _ in groups]
-        trained = {parameter for group in groups for parameter in group}
-        self._trained = [parameter in trained for parameter in self._tensors.parameters]
+        self._tensors.set_trained({parameter for group in groups for parameter in group})
         self._sizes = list(map(len, groups))
         with self._tensors.lent():
             self._client.join()
@@ -178,7 +177,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Takes one step of the job. A worker whose gradient is not finite abstains from it."""
         loss = None
@@ -192,7 +191,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         scale = getattr(self, "grad_scale", None)
         overflowed = bool(getattr(self, "found_inf", False))
         with self._tensors.lent():
-            addresses, _gradients = self._tensors.gradients(self._trained)
+            addresses, _gradients = self._tensors.gradients()
             self._client.step_at(addresses, 1 if scale is None else float(scale), overflowed)
         # A scheduler that was made before wrapping looks for this.
         self._optimizer._opt_called = True  # type: ignore[attr-defined]

@@ -23,7 +23,7 @@ class Recipe(NamedTuple):
         """A parameter group's options, by the library's names."""
         if group.get("differentiable"):
             raise Error("a step on the servers cannot be differentiable")
-        options = {}
+        options: dict[str, float] = {}
         for key in self.group_keys:
             if key not in group:
                 raise Error(f"a parameter group lacks '{key}', which {self.name} needs")

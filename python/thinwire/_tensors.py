@@ -68,6 +68,7 @@ class Tensors:
         self._types: list[torch.dtype] = []
         self._addresses: list[int] = []
         self._versions: list[int] = []
+        self._trained: list[bool] = []
         self._positions: dict[torch.Tensor, int] = {}
 
     # ---- Declaring ----
@@ -113,11 +114,15 @@ class Tensors:
             entry.number = self._client.add_tensor(entry.name, entry.values, buffer=True)
             self._buffers.append(entry)
 
+    def set_trained(self, trained: set[torch.Tensor]) -> None:
+        """Only these parameters' gradients count."""
+        self._trained = [tensor in trained for tensor in self._tensors]
+
     def watch_loads(self, model: nn.Module) -> None:
         # On every module, because load_state_dict() may be called on any part of the model.
         for module in model.modules():
             if module._parameters and module not in self._watched:
-                module._register_load_state_dict_pre_hook(_LoadHook(self), with_module=True)
+                module.register_load_state_dict_pre_hook(_LoadHook(self))  # type: ignore[no-untyped-call]
                 self._watched.add(module)
 
     # ---- Changes from outside ----
@@ -145,10 +150,10 @@ class Tensors:
         self._client.move_tensor(entry.number, entry.values)
 
     def _edited(self, entry: Entry) -> Error:
-        return Error(
-            f"{entry.name} was changed outside the optimizer; call upload() on every worker to "
-            "make rank 0's weights the job's"
-        )
+        advice = "call upload() on every worker to make rank 0's weights the job's"
+        if not self._trained[self._positions[entry.tensor]]:
+            advice += ", or wrap only the part of the model that this optimizer trains"
+        return Error(f"{entry.name} was changed outside the optimizer; {advice}")
 
     def check(self) -> None:
         """Follows tensors that have moved, and refuses edits that no upload will publish."""
@@ -177,24 +182,26 @@ class Tensors:
     def lent(self) -> Iterator[None]:
         """Surrounds a call in which the library reads and writes the tensors."""
         self.check()
+        # So that autograd refuses a graph that was built on the old weights. This is several times
+        # faster now than after the call, which pushes the tensors' headers out of the cache.
+        torch.autograd.graph.increment_version(self._tensors)
+        self._versions = list(map(_version_of, self._tensors))
         for entry in self._copied:
             entry.values.copy_(entry.seen)
         try:
             yield
         finally:
             for entry in self._copied:
-                entry.seen.copy_(entry.values)
-            # So that autograd refuses a graph that was built on the old weights.
-            torch.autograd.graph.increment_version(self._tensors)
-            self._versions = list(map(_version_of, self._tensors))
+                # An expanded tensor is a constant, and cannot be written to.
+                if 0 not in entry.seen.stride():
+                    entry.seen.copy_(entry.values)
+            if self._copied:
+                self._versions = list(map(_version_of, self._tensors))
 
     # ---- Gradients ----
 
-    def gradients(self, trained: list[bool]) -> tuple[list[int], list[Any]]:
-        """The address of each tensor's gradient or 0, and what keeps those valid.
-
-        `trained` says, for each parameter, whether it is in one of the optimizer's groups.
-        """
+    def gradients(self) -> tuple[list[int], list[Any]]:
+        """The address of each tensor's gradient or 0, and what keeps those valid."""
         grads = [
             None
             if grad is None or not wanted
@@ -202,7 +209,7 @@ class Tensors:
             if grad.dtype is dtype and not grad.is_sparse and grad.is_contiguous()
             else grad.to_dense().to(dtype).contiguous()
             for grad, dtype, wanted in zip(
-                map(_grad_of, self._tensors), self._types, trained, strict=True
+                map(_grad_of, self._tensors), self._types, self._trained, strict=True
             )
         ]
         addresses = [0 if grad is None else grad.data_ptr() for grad in grads]
