@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import signal
 import zlib
 
 import pytest
@@ -224,9 +223,10 @@ def test_a_crashed_job_is_exported_as_workers_would_resume_it(
         return job["step"] == recovered[0] and (job["step"] == 4 or job["waited_ms"] > 200)
 
     wait_until(survivor_is_stuck, "shard 0 to do all that it can")
-    shards.servers[0].send_signal(signal.SIGTERM)
-    shards.servers[0].output()
-    worker.kill()
+    # A shard answers a joiner only once its records are durable, so this also waits for the disk.
+    alone = thinwire(cluster, "export", "--servers", shards.addresses[0], "-o", tmp_path / "x")
+    assert "has 2 servers, and 1 were named" in alone.failure()
+    kill_together([shards.servers[0], worker])
     exported = export(cluster, "--state-dir", shards.folder)
     thinwire(cluster, "reshard", "--state-dir", shards.folder, "--to", tmp_path / "new").output()
     assert export(cluster, "--state-dir", tmp_path / "new") == exported
