@@ -3,7 +3,8 @@
 #   make demo    train on Fashion-MNIST with two workers and two servers
 #   make test    the C tests, then the tests that launch the programs
 #   make lint    the formatters and linters
-#   make bench   the benchmarks
+#   make bench   thinwire beside PyTorch over shaped links; needs root; see docs/performance.md
+#   make bench-docs   write its results into that page
 #   make simulate     100,000 seeds of the fault simulation
 #   make gpu-check    try this machine's GPUs; needs only nvcc, CMake and a C compiler
 #   make gpu-mutants  show that the tests notice each barrier or bounds check that a kernel loses
@@ -60,8 +61,19 @@ lint: build-tests venv
 	@scripts/install-packages lint
 	@scripts/lint $(BUILD) $(VENV)
 
-bench: build-tests
-	$(BUILD)/bin/bench-kernels
+SECTIONS ?=
+EFFORT ?= 1
+
+# A section that fails does not keep the others from being reported.
+bench: test-packages venv
+	@$(CONFIGURE) -DTHINWIRE_TESTS=ON
+	@cmake --build $(BUILD) --target bench-programs
+	@PYTHONPATH=python $(VENV)/bin/python -m bench.suite --effort $(EFFORT) $(SECTIONS); \
+	    status=$$?; $(VENV)/bin/python -m bench.suite.report && exit $$status
+
+.PHONY: bench-docs
+bench-docs: venv
+	$(VENV)/bin/python -m bench.suite.report --docs
 
 gpu-check:
 	@cmake -S . -B $(BUILD)-gpu --log-level=WARNING -DTHINWIRE_GPU_CHECK_ONLY=ON $(CMAKE_FLAGS)

@@ -1,0 +1,1 @@
+"""thinwire beside PyTorch over shaped links. docs/performance.md gives the method."""

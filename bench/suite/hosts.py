@@ -1,0 +1,127 @@
+"""Two hosts, each a network namespace and a core, and the shaped cable between them.
+
+Neither has a route to anywhere else.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import json
+import os
+import subprocess
+from typing import NamedTuple
+
+from .results import BIN, OPEN, Link
+
+DEVICE = "eth0"
+libc = ctypes.CDLL(None, use_errno=True)
+
+_CLONE_NEWNET = 0x40000000
+# A short run must see the open windows of a long one. Reno opens them until a packet is lost.
+_TCP_SETTINGS = {"tcp_slow_start_after_idle": "0", "tcp_congestion_control": "reno"}
+_numbers = itertools.count()
+
+
+class Failure(Exception):
+    """A section cannot go on."""
+
+
+def run(*command: object, text: str = "") -> str:
+    words = [str(word) for word in command]
+    done = subprocess.run(words, input=text, stdout=subprocess.PIPE, text=True, check=False)
+    if done.returncode != 0:
+        raise Failure(f"`{' '.join(words)}` ended with status {done.returncode}")
+    return done.stdout
+
+
+def start(cleanup: contextlib.ExitStack, *command: object) -> tuple[int, str]:
+    """Starts a program that prints a line once it is ready. Returns its id and that line."""
+    words = [str(word) for word in command]
+    pipe = subprocess.PIPE
+    child = cleanup.enter_context(subprocess.Popen(words, stdin=pipe, stdout=pipe, text=True))
+    cleanup.callback(child.kill)
+    assert child.stdout
+    if not (line := child.stdout.readline()):
+        raise Failure(f"`{' '.join(words)}` did not start")
+    return child.pid, line
+
+
+class Host(NamedTuple):
+    namespace: str
+    address: str
+    core: int
+
+    @property
+    def prefix(self) -> list[object]:
+        """Runs the command that follows on this host."""
+        return ["ip", "netns", "exec", self.namespace, "taskset", "-c", self.core]
+
+    def enter(self) -> None:
+        """Moves the calling process here. It must have one thread."""
+        with open(f"/run/netns/{self.namespace}") as namespace:
+            if libc.setns(namespace.fileno(), _CLONE_NEWNET) != 0:
+                raise OSError(ctypes.get_errno(), f"cannot enter {self.namespace}")
+        os.sched_setaffinity(0, {self.core})
+
+    def ip(self, *words: object) -> None:
+        run("ip", "-n", self.namespace, *words)
+
+    def start_shard(self, cleanup: contextlib.ExitStack) -> tuple[int, str]:
+        """Returns the server's process id and address."""
+        flags = ["--listen", f"{self.address}:0", "--insecure", "--quiet", "--parent", os.getpid()]
+        pid, line = start(cleanup, *self.prefix, BIN / "thinwire-server", *flags)
+        return pid, line.split()[-1]
+
+
+class Lab(contextlib.ExitStack):
+    """The round trip is fixed. The rate can change, and starts open so that setting up is quick."""
+
+    def __init__(self, round_trip_ms: int = 0) -> None:
+        super().__init__()
+        name = f"thinwire-bench-{os.getpid()}-{next(_numbers)}"
+        cores = sorted(os.sched_getaffinity(0))
+        self.hosts = [Host(f"{name}-{i}", f"10.77.0.{i + 1}", cores[i]) for i in range(2)]
+        try:
+            self._build(round_trip_ms)
+        except BaseException:
+            self.close()
+            raise
+
+    def _build(self, round_trip_ms: int) -> None:
+        for host in self.hosts:
+            run("ip", "netns", "add", host.namespace)
+            self.callback(run, "ip", "netns", "delete", host.namespace)
+        near, far = self.hosts
+        if round_trip_ms:
+            delay = [BIN / "bench-delay", DEVICE, "far", 500 * round_trip_ms]
+            start(self, "ip", "netns", "exec", near.namespace, *delay)
+        else:
+            near.ip("link", "add", DEVICE, "type", "veth", "peer", "name", "far")
+        near.ip("link", "set", "far", "netns", far.namespace, "name", DEVICE)
+
+        for host in self.hosts:
+            host.ip("link", "set", DEVICE, "addrgenmode", "none", "txqueuelen", 30_000)
+            host.ip("address", "add", f"{host.address}/24", "dev", DEVICE)
+            host.ip("link", "set", DEVICE, "up")
+            host.ip("link", "set", "lo", "up")
+            for name, value in _TCP_SETTINGS.items():
+                run(*host.prefix, "tee", f"/proc/sys/net/ipv4/{name}", text=value)
+            # The shaper releases packets on any core. Receiving on one keeps them in order.
+            mask = f"{1 << host.core % 32:x}" + ",00000000" * (host.core // 32)
+            run(*host.prefix, "tee", f"/sys/class/net/{DEVICE}/queues/rx-0/rps_cpus", text=mask)
+        self.shape(OPEN)
+
+    def shape(self, link: Link) -> None:
+        # An idle link sends one burst for free, which flatters small messages: keep it to 1 ms.
+        burst = link.mbit * 125
+        bucket = ["tbf", "rate", f"{link.mbit}mbit", "burst", burst, "limit", "64mb"]
+        for host in self.hosts:
+            # The shaper would cut larger packets into frames, at a cost in processor time.
+            host.ip("link", "set", DEVICE, "gso_max_size", min(burst // 2, 65536))
+            run("tc", "-n", host.namespace, "qdisc", "replace", "dev", DEVICE, "root", *bucket)
+
+    def sent_bytes(self) -> float:
+        """By the average host so far, with every frame's headers."""
+        show = ["-s", "-j", "qdisc", "show", "dev", DEVICE]
+        queues = [json.loads(run("tc", "-n", host.namespace, *show))[0] for host in self.hosts]
+        return sum(int(queue["bytes"]) for queue in queues) / len(queues)

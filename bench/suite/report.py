@@ -1,0 +1,53 @@
+"""Prints the saved results as Markdown and draws the plots, or writes both into docs/."""
+
+import argparse
+import contextlib
+import re
+from pathlib import Path
+
+from .plots import PLOTS, draw
+from .results import FOLDER, ROOT, NotMeasured, Results
+from .tables import BLOCKS
+
+PAGE = ROOT / "docs" / "performance.md"
+
+
+def render(results: Results, plot_folder: Path) -> dict[str, str]:
+    """The blocks that the results suffice for."""
+    blocks = {}
+    for name, table in BLOCKS.items():
+        with contextlib.suppress(NotMeasured):
+            blocks[name] = table(results)
+    for name, panel in PLOTS.items():
+        with contextlib.suppress(NotMeasured):
+            draw(panel, results, plot_folder / f"{name}.svg")
+            blocks[name] = f"![Plot: {name}]({name}.svg)"
+    return blocks
+
+
+def fill(page: str, blocks: dict[str, str]) -> str:
+    """Rewrites what lies between <!-- NAME --> and <!-- end -->, for every NAME."""
+
+    def replace(found: re.Match[str]) -> str:
+        return f"<!-- {found[1]} -->\n{blocks.get(found[1], 'Not measured.')}\n<!-- end -->"
+
+    return re.sub(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", replace, page, flags=re.DOTALL)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="bench-report", description=__doc__)
+    parser.add_argument("--results", type=Path, default=FOLDER, help="the folder to read")
+    parser.add_argument("--docs", action="store_true", help="rewrite docs/performance.md")
+    options = parser.parse_args()
+    results = Results(options.results)
+    if not results.sections:
+        raise SystemExit(f"bench-report: {options.results} has no results; run `make bench`")
+    if options.docs:
+        PAGE.write_text(fill(PAGE.read_text(), render(results, PAGE.parent)))
+        return
+    for name, block in render(results, options.results).items():
+        print(f"## {name}\n\n{block}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""The measurements. Each yields its rows as it gets them. `effort` scales how long it measures."""
+
+import contextlib
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+
+from .hosts import Lab, run
+from .results import BIN, CURVES, FAR, FAST, FAST_FAR, LABELS, MODELS, OPEN, ROOT, SLOW, Link, Row
+from .session import RETURN_HEAP, Session
+from .timing import ROUNDS, compare, warmed_up
+
+Rows = Iterator[Row]
+
+
+def _train(links: list[Link], seconds: float) -> Rows:
+    for model in MODELS:
+        with (
+            Lab(links[0].round_trip_ms) as lab,
+            warmed_up([Session(lab, model, method) for method in LABELS]) as sessions,
+        ):
+            for link in links:
+                yield from compare(sessions, link, seconds)
+
+
+def links(effort: float) -> Rows:
+    return _train([FAST, SLOW], 2.2 * effort)
+
+
+def far(effort: float) -> Rows:
+    return _train([FAR], 1.5 * effort)
+
+
+def _side_by_side(
+    pairs: list[tuple[str, str]], link: Link, seconds: float, workers: int = 2
+) -> Rows:
+    with Lab() as lab, warmed_up([Session(lab, *pair, workers) for pair in pairs]) as sessions:
+        yield from compare(sessions, link, seconds)
+
+
+def fixed(effort: float) -> Rows:
+    methods = ("local", "stock", "tuned", "rank-4")
+    return _side_by_side([("fixed", method) for method in methods], FAST, 1.5 * effort)
+
+
+def core(effort: float) -> Rows:
+    methods = ("stock", "tuned", "rank-4")
+    return _side_by_side([("square", method) for method in methods], OPEN, 2 * effort, workers=1)
+
+
+def small(effort: float) -> Rows:
+    pairs = [("1 big", "thinwire"), ("500 small", "thinwire"), ("500 small", "batched")]
+    return _side_by_side(pairs, OPEN, 1.2 * effort)
+
+
+def growth(effort: float) -> Rows:
+    return _side_by_side([("12M", "thinwire"), ("124M", "thinwire")], OPEN, 3 * effort)
+
+
+def trips(effort: float) -> Rows:
+    """The same steps with and without the delay. The rate is high, so that bytes hardly count."""
+    models, methods = ("10 tensors", "200 tensors"), ("thinwire", "one-round", "tuned")
+    for link, seconds in ((FAST, 0.3), (FAST_FAR, 1.5)):
+        with Lab(link.round_trip_ms) as lab:
+            sessions = [Session(lab, model, method) for model in models for method in methods]
+            with warmed_up(sessions, steps=10):
+                yield from compare(sessions, link, seconds * effort)
+
+
+def memory(_effort: float) -> Rows:
+    with Lab() as lab:
+        for model in (*MODELS, "124M"):
+            for method in ("local", "thinwire"):
+                with warmed_up([Session(lab, model, method)], heap=RETURN_HEAP) as (session,):
+                    size = session.run(1)[0]["parameters"]
+                    yield {"model": model, "method": method, "parameters": size, **session.peaks()}
+
+
+def crowd(effort: float) -> Rows:
+    with Lab() as lab:
+        shard_host, crowd_host = lab.hosts
+        for _ in range(ROUNDS):
+            for workers in (8, 64, 256):
+                with contextlib.ExitStack() as cleanup:
+                    pid, address = shard_host.start_shard(cleanup)
+                    steps = max(2, round(2500 * effort / workers))
+                    us = run(*crowd_host.prefix, BIN / "bench-crowd", address, pid, workers, steps)
+                    yield {"workers": workers, "shard_us": float(us)}
+
+
+def curves(effort: float) -> Rows:
+    """The loss at each step, which depends on neither the link nor the machine's load."""
+    with Lab() as lab:
+        for model, steps in (("mlp", 150), ("gpt", 70)):
+            for method in dict.fromkeys(CURVES.values()):
+                with warmed_up([Session(lab, model, method)], steps=0) as (session,):
+                    accounts = session.run(max(2, round(steps * effort)))
+                each_step = zip(*(account["losses"] for account in accounts), strict=True)
+                losses = [round(statistics.mean(step), 5) for step in each_step]
+                yield {"model": model, "method": method, "losses": losses}
+
+
+def kernels(_effort: float) -> Rows:
+    yield {"markdown": run(BIN / "bench-kernels")}
+
+
+def python(effort: float) -> Rows:
+    steps = max(2, round(20 * effort))
+    yield {"markdown": run(sys.executable, ROOT / "bench/python_overhead.py", "--steps", steps)}
+
+
+def durability(effort: float) -> Rows:
+    repeats = max(1, round(effort))
+    yield {"markdown": run(sys.executable, ROOT / "bench/durability.py", "--repeats", repeats)}
+
+
+# In the order of a whole run: the headline first, and last what needs no quiet machine.
+SECTIONS: dict[str, Callable[[float], Rows]] = {
+    section.__name__: section
+    for section in (
+        *(links, fixed, core, trips, far, small, growth, crowd),
+        *(kernels, python, durability, memory, curves),
+    )
+}

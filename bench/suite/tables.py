@@ -1,0 +1,200 @@
+"""The results as Markdown. Each function fills the block of its name in docs/performance.md."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from . import cost, progress, targets
+from .results import FAR, FAST, LABELS, MODELS, SLOW, Link, NotMeasured, Results, Row
+from .targets import MB
+
+# A section that began while others used more of the processors than this is flagged.
+BUSY_SHARE = 0.2
+UNTIMED = ("curves", "memory")
+
+_NAMES = {**LABELS, "rank-4": "thinwire, rank 4, fp32", "batched": "thinwire, batched"}
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
+    rule = ["---"] * text_columns + ["--:"] * (len(heads) - text_columns)
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (heads, rule, *rows))
+
+
+def _ms(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def _kb(value: float) -> str:
+    return f"{value / 1000:,.0f}"
+
+
+def _steps(rows: list[Row]) -> str:
+    return _table(
+        ["Tensors", "Method", "Step, ms", "Worker's processor, ms", "Shard's, ms", "Sent, kB"],
+        (
+            [
+                row["model"],
+                _NAMES[row["method"]],
+                *(_ms(row[time]) for time in ("step_ms", "worker_cpu_ms", "shard_cpu_ms")),
+                _kb(row["sent_bytes"]),
+            ]
+            for row in rows
+        ),
+        text_columns=2,
+    )
+
+
+def hardware(results: Results) -> str:
+    if not results.sections:
+        raise NotMeasured("any")
+    lines = sorted({f"Hardware: {facts['hardware']}." for facts in results.sections.values()})
+    busy = [
+        name
+        for name, facts in results.sections.items()
+        if facts["busy"] > BUSY_SHARE and name not in UNTIMED
+    ]
+    if busy:
+        lines.append(f"**The machine was busy with other work during: {', '.join(busy)}.**")
+    return "\n\n".join(lines)
+
+
+def verdicts(results: Results) -> str:
+    rows = (target.cells(results) for target in targets.targets())
+    return _table(["Ratio", "Measured", "Target", "Verdict"], rows)
+
+
+def training(results: Results) -> str:
+    def step(model: str, method: str, link: Link) -> str:
+        try:
+            row = results.training(model, method, link)
+        except NotMeasured:
+            return ""
+        return _ms(row["step_ms"]) + ("\\*" if row["steps"] == 1 else "")
+
+    links = (FAST, SLOW, FAR)
+    return "\n\n".join(
+        _table(
+            [name, *(link.name for link in links), "Sent, kB"],
+            (
+                [
+                    label,
+                    *(step(model, method, link) for link in links),
+                    _kb(results.training(model, method, FAST)["sent_bytes"]),
+                ]
+                for method, label in LABELS.items()
+            ),
+        )
+        for model, name in MODELS.items()
+    )
+
+
+def phases(results: Results) -> str:
+    times = ("step_ms", "compress_ms", "apply_ms", "wire_ms", "wait_ms", "shard_cpu_ms")
+    return _table(
+        ["Model", "Link", "Step", "Compress", "Apply", "Wire", "Wait", "Shard's processor"],
+        (
+            [name, link.name, *(_ms(results.training(model, "thinwire", link)[t]) for t in times)]
+            for model, name in MODELS.items()
+            for link in (FAST, SLOW)
+        ),
+        text_columns=2,
+    )
+
+
+def race(results: Results) -> str:
+    blocks = []
+    for model, name in MODELS.items():
+        goal, arrivals = progress.race(results, model)
+        rows = ([LABELS[method], steps, f"{s:.1f}"] for method, (steps, s) in arrivals.items())
+        blocks.append(_table([f"{name}, to a loss of {goal:.3f}", "Steps", "Seconds"], rows))
+    return "\n\n".join(blocks)
+
+
+def trips(results: Results) -> str:
+    models = ("10 tensors", "200 tensors")
+    return _table(
+        ["Round trips a step", *models],
+        (
+            [LABELS[method], *(f"{targets.round_trips(m, method, results):.2f}" for m in models)]
+            for method in ("thinwire", "one-round", "tuned")
+        ),
+    )
+
+
+def memory(results: Results) -> str:
+    def cells(row: Row) -> list[str]:
+        # Weights and AdamW's two moments, over two shards.
+        state = 3 * 4 * row["parameters"] / 2
+        extra, allowed = targets.extra_bytes(row["model"], results)
+        sizes = (row["worker_bytes"] - extra, extra, allowed, row["shard_bytes"], state)
+        model: str = row["model"]
+        return [MODELS.get(model, model), *(f"{size / MB:,.0f}" for size in sizes)]
+
+    heads = ["MB", "Local run", "A worker adds", "Allowance", "A shard", "Its weights and state"]
+    return _table(heads, map(cells, results.rows("memory", method="thinwire")))
+
+
+def crowd(results: Results) -> str:
+    counts = sorted({row["workers"] for row in results.rows("crowd")})
+    times = [f"{targets.shard_us(count, results):.0f}" for count in counts]
+    return _table(["Workers", *map(str, counts)], [["Microseconds per worker and step", *times]])
+
+
+def model_check(results: Results) -> str:
+    rows = []
+    for model, name in MODELS.items():
+        for method, round_trips in cost.ROUND_TRIPS.items():
+            cells = [name, LABELS[method]]
+            for link in (SLOW, FAR):
+                guess = cost.predict_ms(results.training(model, method, FAST), link, round_trips)
+                measured = results.training(model, method, link)["step_ms"]
+                cells += [_ms(guess), f"{guess / measured - 1:+.0%}"]
+            rows.append(cells)
+    return _table(["Model", "Method", SLOW.name, "Error", FAR.name, "Error"], rows, text_columns=2)
+
+
+def projection(results: Results) -> str:
+    parameters, large = 1e9, results.row("growth", model="124M")
+    scale = parameters / large["parameters"]
+    rows = []
+    for nodes in (2, 16, 256):
+        per_worker_ms = targets.shard_us(256, results) / 1000
+        shard_ms = large["shard_cpu_ms"] * scale * 2 / nodes + nodes * per_worker_ms
+        for link in (Link(SLOW.name, 100, 50), Link(FAST.name, 1000, 1), Link("10 Gbit/s", 10_000)):
+            # Between two hosts, each sends exactly one payload.
+            ours = cost.network_ms(cost.host_bytes(large["sent_bytes"] * scale, nodes), 2, link)
+            ring = cost.network_ms(cost.host_bytes(4 * parameters, nodes), nodes - 1, link)
+            times = (ring, ours, large["worker_cpu_ms"] * scale, shard_ms)
+            where = f"{link.name}, {link.round_trip_ms} ms"
+            rows.append([nodes, where, *(f"{ms / 1000:,.2f}" for ms in times)])
+    heads = [
+        "Nodes",
+        "Link",
+        "DDP's network",
+        "thinwire's network",
+        "Worker's core",
+        "Shard's core",
+    ]
+    return _table(heads, rows, text_columns=2)
+
+
+def _printed(section: str) -> Callable[[Results], str]:
+    """What another program printed, with its headings one level down."""
+    return lambda results: f"\n{results.row(section)['markdown']}".replace("\n#", "\n##").strip()
+
+
+BLOCKS: dict[str, Callable[[Results], str]] = {
+    "hardware": hardware,
+    "targets": verdicts,
+    "training": training,
+    "phases": phases,
+    "race": race,
+    "fixed": lambda results: _steps(results.rows("fixed")),
+    "core": lambda results: _steps(results.rows("core")),
+    "trips": trips,
+    "memory": memory,
+    "growth": lambda results: _steps(results.rows("growth")),
+    "crowd": crowd,
+    "small": lambda results: _steps(results.rows("small")),
+    "model-check": model_check,
+    "projection": projection,
+    **{section: _printed(section) for section in ("python", "durability", "kernels")},
+}

@@ -1,0 +1,113 @@
+"""The project's speed targets, each as a ratio within one run."""
+
+import functools
+import statistics
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from . import progress
+from .results import FAST, FAST_FAR, MODELS, SLOW, Link, NotMeasured, Results
+
+MB = 1e6
+Ratio = Callable[[Results], float]
+
+
+class Target(NamedTuple):
+    what: str
+    measure: Ratio
+    least: float | None = None
+    most: float | None = None
+
+    def cells(self, results: Results) -> list[str]:
+        bounds = (("at least", self.least), ("at most", self.most))
+        wanted = ", ".join(f"{words} {bound:g}" for words, bound in bounds if bound is not None)
+        try:
+            ratio = self.measure(results)
+        except NotMeasured:
+            return [self.what, "", wanted, "not measured"]
+        low = self.least is not None and ratio < self.least
+        high = self.most is not None and ratio > self.most
+        return [self.what, f"{ratio:.2f}", wanted, "**missed**" if low or high else "met"]
+
+
+def _speed_up(section: str, peer: str, time: str, results: Results) -> float:
+    ours = results.row(section, method="rank-4")
+    return float(results.row(section, method=peer)[time] / ours[time])
+
+
+def _over_local(model: str, link: Link, results: Results) -> float:
+    ours, local = (results.training(model, method, link) for method in ("thinwire", "local"))
+    return float(ours["step_ms"] / local["step_ms"])
+
+
+def _lead(model: str, results: Results) -> float:
+    _, arrivals = progress.race(results, model)
+    _, seconds = arrivals.pop("thinwire")
+    return min(theirs for _, theirs in arrivals.values()) / seconds
+
+
+def round_trips(model: str, method: str, results: Results) -> float:
+    near, far = (
+        results.row("trips", model=model, method=method, link=link.name)["step_ms"]
+        for link in (FAST, FAST_FAR)
+    )
+    return float(far - near) / FAST_FAR.round_trip_ms
+
+
+def extra_bytes(model: str, results: Results) -> tuple[float, float]:
+    """A worker's memory above the local run's, and what it is allowed."""
+    ours, local = (results.row("memory", model=model, method=m) for m in ("thinwire", "local"))
+    return ours["worker_bytes"] - local["worker_bytes"], 1.1 * 4 * ours["parameters"] + 30 * MB
+
+
+def _memory_share(model: str, results: Results) -> float:
+    extra, allowed = extra_bytes(model, results)
+    return extra / allowed
+
+
+def _growth(quantity: str, results: Results) -> float:
+    small, large = (results.row("growth", model=model) for model in ("12M", "124M"))
+    return float(large[quantity] / large["parameters"] / (small[quantity] / small["parameters"]))
+
+
+def shard_us(workers: int, results: Results) -> float:
+    rows = results.rows("crowd", workers=workers)
+    return float(statistics.median(row["shard_us"] for row in rows))
+
+
+def _over_one_big(method: str, results: Results) -> float:
+    many = results.row("small", model="500 small", method=method)
+    return float(many["step_ms"] / results.row("small", model="1 big")["step_ms"])
+
+
+def targets() -> Iterator[Target]:
+    bind = functools.partial
+    for peer, name, least in (("stock", "the stock hook", 3), ("tuned", "hand-tuned torch", 1.5)):
+        what = f"Fixed gradients, rank 4, fp32: speed-up over {name}"
+        yield Target(what, bind(_speed_up, "fixed", peer, "step_ms"), least=least)
+    what = "4096 x 4096 on one core: the worker's speed-up over the stock hook"
+    yield Target(what, bind(_speed_up, "core", "stock", "worker_cpu_ms"), least=5)
+    for model, name in MODELS.items():
+        for link, most in ((FAST, 1.3), (SLOW, 1.5)):
+            what = f"{name}, {link.name}: step over a local one"
+            yield Target(what, bind(_over_local, model, link), most=most)
+        what = f"{name}, {SLOW.name}: the best peer's time to the same loss, over ours"
+        yield Target(what, bind(_lead, model), least=1)
+    for method, name, trips in (("thinwire", "", 2), ("one-round", ", `one_round`", 1)):
+        for model in ("10 tensors", "200 tensors"):
+            what = f"Round trips a step, {model}{name}"
+            yield Target(what, bind(round_trips, model, method), 0.8 * trips, 1.2 * trips)
+    for model, name in (*MODELS.items(), ("124M", "124M")):
+        what = f"{name}: memory above the local run, over its allowance"
+        yield Target(what, bind(_memory_share, model), most=1)
+    for quantity, name in (
+        ("step_ms", "time"),
+        ("worker_bytes", "a worker's memory"),
+        ("shard_bytes", "a shard's memory"),
+    ):
+        yield Target(f"124M over 12M: {name} per parameter", bind(_growth, quantity), most=1.2)
+    what = "256 workers over 8: a shard's processor time per worker"
+    yield Target(what, lambda results: shard_us(256, results) / shard_us(8, results), most=3)
+    for method, name in (("thinwire", ""), ("batched", ", `batched`")):
+        what = f"500 small matrices over one big{name}: step"
+        yield Target(what, bind(_over_one_big, method), most=1.5)

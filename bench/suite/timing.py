@@ -1,0 +1,86 @@
+"""Times sessions in turns, so that a slow spell of the machine falls on all of them."""
+
+import collections
+import contextlib
+import statistics
+from collections.abc import Iterator
+
+from .results import Link, Row
+from .session import KEEP_HEAP, WARM_UP_STEPS, Session
+
+ROUNDS = 3
+
+
+@contextlib.contextmanager
+def warmed_up(
+    sessions: list[Session], steps: int = WARM_UP_STEPS, heap: dict[int, int] = KEEP_HEAP
+) -> Iterator[list[Session]]:
+    with contextlib.ExitStack() as cleanup:
+        for session in sessions:
+            cleanup.enter_context(session).start(heap)
+        for session in sessions:
+            session.order(steps)
+        for session in sessions:
+            session.collect()
+        yield sessions
+
+
+class _Tally:
+    def __init__(self, session: Session, seconds: float) -> None:
+        self._session = session
+        self._budget_ms = 1000 * seconds
+        self._spent_ms = 0.0
+        self._steps = self._parameters = 0
+        self._times: list[float] = []
+        self._totals: dict[str, float] = collections.defaultdict(float)
+
+    def take_turn(self) -> None:
+        """A turn's first step is left out, as it has cold caches and no step to follow.
+
+        But if one step uses up half the budget, it is the only one.
+        """
+        if self._is_single() or self._spent_ms > self._budget_ms:
+            return
+        before = self._session.counters()
+        accounts = self._session.run(1)
+        first_ms = max(account["ms"][0] for account in accounts)
+        self._spent_ms += first_ms
+        if self._times or first_ms < self._budget_ms / 2:
+            count = max(2, round(self._budget_ms / ROUNDS / first_ms) - 1)
+            before = self._session.counters()
+            accounts = self._session.run(count)
+            self._spent_ms += sum(accounts[0]["ms"])
+        for name, value in self._session.counters().items():
+            self._totals[name] += value - before[name]
+        for account in accounts:
+            self._times += account["ms"]
+            for phase, ms in account["phases"].items():
+                self._totals[phase] += ms / len(accounts)
+        self._steps += len(accounts[0]["ms"])
+        self._parameters = accounts[0]["parameters"]
+
+    def _is_single(self) -> bool:
+        return self._steps == 1
+
+    def row(self) -> Row:
+        return {
+            "model": self._session.model,
+            "method": self._session.method,
+            "parameters": self._parameters,
+            "steps": self._steps,
+            "step_ms": statistics.median(self._times),
+            "all_ms": [round(ms, 2) for ms in self._times],
+            **{name: total / self._steps for name, total in self._totals.items()},
+            **self._session.peaks(),
+        }
+
+
+def compare(sessions: list[Session], link: Link, seconds: float) -> list[Row]:
+    """Gives each session about `seconds` on the link. Bytes and times are for one step."""
+    for lab in {session.lab for session in sessions}:
+        lab.shape(link)
+    tallies = [_Tally(session, seconds) for session in sessions]
+    for _ in range(ROUNDS):
+        for tally in tallies:
+            tally.take_turn()
+    return [{**tally.row(), "link": link.name} for tally in tallies]
