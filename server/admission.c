@@ -185,6 +185,7 @@ static tw_status welcome(tw_job *job, tw_peer *peer, const tw_pb_join *join, tw_
         peer->size > 0 && job->rounds.roster.members[peer->rank].standing == TW_STANDING(ACTIVE);
     joined.first_turn = tw_ledger_first_turn(ledger);
     joined.open_turn = ledger->turn;
+    joined.job_id = ledger->job_id;
     joined.step = tw_ledger_first_step(ledger);
     joined.gone = join->returning && join->next_turn < joined.first_turn;
 

@@ -156,7 +156,8 @@ static tw_status greet(tw_server *server, tw_peer *peer, const tw_pb_hello *hell
     TW_TRY(find_job(server, peer->job_name, &job, err));
     tw_pb_welcome welcome = TW_INIT(WELCOME);
     welcome.server_id = server->id;
-    welcome.job_id = job ? job->rounds.ledger.job_id : 0;
+    /* A crash could still undo a creation that is not durable, and the next gets another id. */
+    welcome.job_id = job && job->posted_turn > 0 ? job->rounds.ledger.job_id : 0;
     if (job && peer->rank < job->rounds.roster.count)
         welcome.incarnation = job->rounds.roster.members[peer->rank].incarnation;
     return reply(server, peer, TW_KIND(WELCOME), &welcome, err);
