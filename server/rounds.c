@@ -106,7 +106,7 @@ typedef struct {
 /* The blocks that the open round of a part is about. */
 static block_list blocks_of(const tw_rounds *rounds, const tw_plan *plan, size_t part)
 {
-    if (!rounds->plan || rounds->parts[part].stage == TW_FIRST_ROUND)
+    if (!opened_of(rounds) || rounds->parts[part].stage == TW_FIRST_ROUND)
         return (block_list){plan->parts[part].blocks, plan->parts[part].block_count};
     const tw_pb_part *left = rounds->ledger.current.records[rounds->parts[part].left].head->reply;
     return (block_list){left->blocks, left->n_blocks};

@@ -325,7 +325,8 @@ tw_status tw_client_upload(tw_client *client, tw_error *err)
 static tw_status step_once(tw_client *client, const void *arguments, tw_error *err)
 {
     TW_TRY(tw_call_step(client, arguments, err));
-    return tw_catch_up(client, err);
+    /* If we were left out, we catch up, perhaps into an upload that has to be repeated. */
+    return tw_call_settle(client, err);
 }
 
 static tw_status step_until_taken(tw_client *client, tw_step *step, tw_error *err)

@@ -191,10 +191,11 @@ static bool works_all_at_once(const tw_exchange *self)
     return self->with.compressor->node || !self->with.replica->config.device->is_host;
 }
 
+/* Also if the first round closed before we got to it: the shard may need our push all the same. */
 static bool needs_backprojection(const tw_exchange *self, const tw_parcel *parcel)
 {
     (void)self;
-    return parcel->stage == TW_AWAITS_SECOND && parcel->projected && !parcel->push.head &&
+    return parcel->stage == TW_AWAITS_SECOND && !parcel->push.head &&
            parcel->reply.head->reply->n_blocks > 0;
 }
 

@@ -168,6 +168,10 @@ static tw_status take_joined(tw_links *links, uint32_t shard, const tw_message *
     tw_link *link = &links->all[shard];
     if (link->joined.head && speaks(links))
         tw_log(TW_LOG_INFO, "server %s is back", address_of(links, shard));
+    if (!links->job_id)
+        links->job_id = joined->job_id;
+    /* Only being admitted says from which turn we count, so coming back never makes us active. */
+    link->active = joined->active && (link->active || !link->joined.head);
     if (!link->joined.head) {
         link->joined = tw_message_retain(message);
         tw_backlog_restart(&link->backlog, joined->first_turn);
@@ -175,7 +179,6 @@ static tw_status take_joined(tw_links *links, uint32_t shard, const tw_message *
     }
     link->state = TW_UP;
     link->epoch++;
-    link->active = joined->active;
     link->admitted = false;
     link->down_since_ms = 0;
     if (links->commit.head)

@@ -105,7 +105,7 @@ static tw_status converse(tw_client *client, const tw_call *call, tw_error *err)
         TW_TRY(tw_exchange_pump(&client->exchange, err));
         TW_TRY(tw_fetch_pump(&client->fetch, err));
 
-        if (so_far.all_answered && !committed) {
+        if (so_far.opened && so_far.all_answered && !committed) {
             TW_TRY(tw_replica_read(client->replica, client->views, &client->stats.grad_norm, err));
             const tw_pb_intent *intent = so_far.opened->intent;
             client->last_scale =

@@ -163,16 +163,16 @@ static tw_status create(int side, tw_net **net, tw_error *err)
     return TW_OK;
 }
 
-tw_status tw_net_create_client(const tw_credentials *credentials, tw_net **net, tw_error *err)
+tw_status tw_net_create_client(const tw_credentials *credentials, tw_net **out, tw_error *err)
 {
     (void)credentials;
-    return create(CLIENT, net, err);
+    return create(CLIENT, out, err);
 }
 
-tw_status tw_net_create_server(const tw_listen_config *config, tw_net **net, tw_error *err)
+tw_status tw_net_create_server(const tw_listen_config *config, tw_net **out, tw_error *err)
 {
     (void)config;
-    return create(SERVER, net, err);
+    return create(SERVER, out, err);
 }
 
 const char *tw_net_address(const tw_net *net)
@@ -305,6 +305,8 @@ void tw_net_poll(tw_net *net, uint64_t timeout_ms, tw_net_event *event)
 {
     if (net->side == CLIENT && timeout_ms > 0 && sim_net_due(net) > world.now_us)
         sim_yield(world.now_us + timeout_ms * MS);
+    else if (net->side == CLIENT && sim_draw(16) == 0)
+        sim_sleep(sim_delay(world.latency_us)); /* so that faults also hit in mid-computation */
     event->type = TW_NET_NOTHING;
     connection *link = next_ready(net);
     end *self = link ? &link->ends[net->side] : NULL;
