@@ -83,7 +83,7 @@ def crowd(effort: float) -> Rows:
             for workers in (8, 64, 256):
                 with contextlib.ExitStack() as cleanup:
                     pid, address = shard_host.start_shard(cleanup)
-                    steps = max(2, round(2500 * effort / workers))
+                    steps = max(2, round(1500 * effort / workers))
                     us = run(*crowd_host.prefix, BIN / "bench-crowd", address, pid, workers, steps)
                     yield {"workers": workers, "shard_us": float(us)}
 
