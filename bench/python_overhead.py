@@ -30,7 +30,7 @@ from thinwire import _native  # noqa: E402
 from thinwire._hook import Handle  # noqa: E402
 
 LAYERS = 25  # of 12 tensors each
-WIDTHS = (64, 128, 256)
+WIDTHS = (64, 256, 384)
 WARM_UP_STEPS = 5
 
 
