@@ -249,5 +249,7 @@ void tw_admission_part(tw_job *job, tw_peer *peer, uint64_t last_heard_ms)
         return;
     tw_rounds_unseat(&job->rounds, peer->rank);
     tw_roster_disconnect(&job->rounds.roster, peer->rank, last_heard_ms);
+    if (tw_roster_is_deserted(&job->rounds.roster))
+        tw_figures_rest(&job->figures);
     tw_rounds_stir(&job->rounds);
 }

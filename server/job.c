@@ -126,6 +126,7 @@ void tw_job_destroy(tw_job *job)
     tw_journal_close(job->journal);
     tw_outbox_free(&job->outbox);
     tw_rounds_free(&job->rounds);
+    tw_figures_free(&job->figures);
     free(job->verdict);
     free(job->peers);
     free(job);
@@ -252,9 +253,11 @@ static tw_status record(tw_job *job, const tw_message *message, tw_error *err)
         if (job->peers[i]->subscribed)
             TW_TRY(tw_job_send_record(job, job->peers[i], message, err));
     tw_watch_record(job, message);
+    tw_figures_record(&job->figures, ledger, message);
     if (ledger->turn == turn)
         return TW_OK;
 
+    tw_figures_close_turn(&job->figures, ledger, job->host->now_ms);
     TW_TRY(tw_chores_close_turn(job, err));
     bool rotates = job->journal && tw_journal_wants_head(job->journal, job->state_bytes);
     return rotates ? append_roster(job, true, err) : TW_OK;
@@ -307,7 +310,10 @@ static tw_status take_begin(tw_job *job, const tw_peer *peer, const tw_message *
             return tw_fail(err, TW_INVALID, "shard %u is not among the servers", peer->shard_index);
         ledger->shard = peer->shard_index;
     }
-    return tw_rounds_begin(&job->rounds, peer->rank, message, job->host->now_ms, err);
+    TW_TRY(tw_rounds_begin(&job->rounds, peer->rank, message, job->host->now_ms, err));
+    if (begin->turn == ledger->turn)
+        tw_figures_begin(&job->figures, peer->rank, begin, job->host->now_ms);
+    return TW_OK;
 }
 
 static tw_status take_ready(tw_job *job, const tw_peer *peer, tw_error *err)
@@ -391,6 +397,20 @@ static void expel(tw_job *job, uint32_t rank, const tw_error *why)
     tw_job_dismiss(job, tw_admission_find(job, rank), why, true);
 }
 
+static void report_refusals(tw_job *job, const tw_decision *decision)
+{
+    const tw_ledger *ledger = &job->rounds.ledger;
+    for (size_t i = 0; i < decision->contribution_count; i++) {
+        const tw_contribution *from = &decision->contributions[i];
+        if (!from->refused)
+            continue;
+        tw_job_log(job, TW_LOG_WARNING,
+                   "left out a push of rank %u in step %" PRIu64 ": it is not finite, or huge",
+                   from->rank, ledger->step);
+        tw_figures_abstain(&job->figures, from->rank, ledger->turn);
+    }
+}
+
 static tw_status carry_out_decisions(tw_job *job, tw_error *err)
 {
     for (tw_decision decision;;) {
@@ -406,10 +426,7 @@ static tw_status carry_out_decisions(tw_job *job, tw_error *err)
             expel(job, decision.rank, &decision.error);
             continue;
         }
-        if (decision.refused)
-            tw_job_log(job, TW_LOG_WARNING,
-                       "left out a push of rank %u in step %" PRIu64 ": it is not finite, or huge",
-                       decision.rank, job->rounds.ledger.step);
+        report_refusals(job, &decision);
         tw_status status = record(job, &decision.record, err);
         tw_message_release(&decision.record);
         TW_TRY(status);

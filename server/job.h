@@ -3,6 +3,7 @@
 #pragma once
 #include "base/system.h"
 #include "server/applier.h"
+#include "server/figures.h"
 #include "server/outbox.h"
 #include "server/peer.h"
 #include "server/rounds.h"
@@ -59,6 +60,7 @@ struct tw_job {
 
     bool broken; /* what is in memory may be ahead of the disk: destroy it and load it again */
     uint64_t sent_bytes, received_bytes;
+    tw_figures figures;
 };
 
 /* A job that nobody has joined. */

@@ -1,13 +1,189 @@
 #include "server/metrics.h"
 
-#include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-static void put_gauge(FILE *out, const char *name, const char *help, uint64_t value)
+#include "base/text.h"
+
+/* The samples of one name must stand together, so the text is written name by name. */
+typedef struct {
+    FILE *out;
+    tw_job *const *jobs;
+    size_t job_count;
+} page;
+
+typedef struct {
+    const char *name, *type, *help;
+} family;
+
+static void put_family(FILE *out, family about)
 {
-    fprintf(out, "# HELP thinwire_%s %s\n# TYPE thinwire_%s gauge\nthinwire_%s %" PRIu64 "\n", name,
-            help, name, name, value);
+    fprintf(out, "# HELP thinwire_%s %s\n# TYPE thinwire_%s %s\n", about.name, about.help,
+            about.name, about.type);
+}
+
+static void put_server_gauge(FILE *out, const char *name, const char *help, uint64_t value)
+{
+    put_family(out, (family){name, "gauge", help});
+    fprintf(out, "thinwire_%s %s\n", name, tw_text_number((double)value).text);
+}
+
+enum { NO_RANK = TW_MAX_WORKERS };
+
+/* A value that is not finite is not known, and is left out. Prometheus keeps the label "job" for
+ * itself. */
+static void put_sample(FILE *out, const char *name, const tw_job *job, uint32_t rank, double value)
+{
+    if (!isfinite(value) || !job->rounds.ledger.description)
+        return;
+    fprintf(out, "thinwire_%s{job_name=\"", name);
+    for (const char *next = job->name; *next; next++) {
+        if (*next == '\\' || *next == '"' || *next == '\n')
+            fputc('\\', out);
+        fputc(*next == '\n' ? 'n' : *next, out);
+    }
+    fprintf(out, "\",shard=\"%u\"", job->rounds.ledger.shard);
+    if (rank != NO_RANK)
+        fprintf(out, ",rank=\"%u\"", rank);
+    fprintf(out, "} %s\n", tw_text_number(value).text);
+}
+
+/* ---- Jobs ---- */
+
+enum {
+    STEP,
+    WORKERS,
+    RECEIVED,
+    SENT,
+    GRADIENT_BYTES,
+    COMPRESSED_BYTES,
+    RATIO,
+    GRADIENT_NORM,
+    JOURNAL_LAG,
+    APPLY_LAG,
+    RESERVED,
+    JOB_FAMILY_COUNT,
+};
+
+static const family JOB_FAMILIES[JOB_FAMILY_COUNT] = {
+    [STEP] = {"step", "gauge", "The next step."},
+    [WORKERS] = {"workers", "gauge", "Workers that are connected."},
+    [RECEIVED] = {"received_bytes_total", "counter", "Bytes of the messages from workers."},
+    [SENT] = {"sent_bytes_total", "counter", "Bytes of the messages to workers."},
+    [GRADIENT_BYTES] = {"gradient_bytes_total", "counter", "Bytes of the mean gradients, as fp32."},
+    [COMPRESSED_BYTES] = {"compressed_bytes_total", "counter",
+                          "Bytes of the mean gradients, as they travel."},
+    [RATIO] = {"compression_ratio", "gauge", "Bytes as fp32 over bytes sent, in the last step."},
+    [GRADIENT_NORM] = {"gradient_norm", "gauge",
+                       "Of this shard's part of the last mean gradient, before clipping."},
+    [JOURNAL_LAG] = {"journal_lag_records", "gauge", "Records that are not yet durable."},
+    [APPLY_LAG] = {"apply_lag_turns", "gauge", "Turns that are over and not yet applied."},
+    [RESERVED] = {"job_reserved_bytes", "gauge", "The job's part of the memory limit."},
+};
+
+static double count_workers(const tw_job *job)
+{
+    uint32_t count = 0;
+    for (size_t i = 0; i < job->peer_count; i++)
+        count += job->peers[i]->size;
+    return count;
+}
+
+static double job_value(const tw_job *job, int which)
+{
+    const tw_ledger *ledger = &job->rounds.ledger;
+    const tw_step_figures *last = &job->figures.last;
+    switch (which) {
+    case STEP:
+        return (double)ledger->step;
+    case WORKERS:
+        return count_workers(job);
+    case RECEIVED:
+        return (double)job->received_bytes;
+    case SENT:
+        return (double)job->sent_bytes;
+    case GRADIENT_BYTES:
+        return (double)job->figures.total.gradient_bytes;
+    case COMPRESSED_BYTES:
+        return (double)job->figures.total.compressed_bytes;
+    case RATIO:
+        return last->gradient_bytes ? (double)last->gradient_bytes / (double)last->compressed_bytes
+                                    : NAN;
+    case GRADIENT_NORM:
+        return last->gradient_bytes ? sqrt(last->squares) : NAN;
+    case JOURNAL_LAG:
+        return job->journal ? (double)(job->records - tw_journal_durable(job->journal)) : 0;
+    case APPLY_LAG:
+        return job->applier ? (double)(ledger->turn - tw_applier_turn(job->applier)) : 0;
+    default:
+        return (double)job->reserved_bytes;
+    }
+}
+
+static void put_jobs(const page *self)
+{
+    for (int which = 0; which < JOB_FAMILY_COUNT; which++) {
+        put_family(self->out, JOB_FAMILIES[which]);
+        for (size_t i = 0; i < self->job_count; i++)
+            put_sample(self->out, JOB_FAMILIES[which].name, self->jobs[i], NO_RANK,
+                       job_value(self->jobs[i], which));
+    }
+    put_family(self->out, (family){"step_seconds", "summary",
+                                   "From the end of the turn before to the end of a step."});
+    for (size_t i = 0; i < self->job_count; i++) {
+        const tw_job *job = self->jobs[i];
+        put_sample(self->out, "step_seconds_sum", job, NO_RANK,
+                   (double)job->figures.timed_ms / 1000);
+        put_sample(self->out, "step_seconds_count", job, NO_RANK, (double)job->figures.timed_steps);
+    }
+}
+
+/* ---- Ranks ---- */
+
+enum { WAIT, AWAITED, ERROR_NORM, ABSTENTIONS, RANK_FAMILY_COUNT };
+
+static const family RANK_FAMILIES[RANK_FAMILY_COUNT] = {
+    [WAIT] = {"wait_seconds_total", "counter",
+              "How long after the first worker this rank began its steps."},
+    [AWAITED] = {"awaited", "gauge", "1 while other workers are waiting for this rank."},
+    [ERROR_NORM] = {"error_norm", "gauge", "Of the error feedback of this rank's node."},
+    [ABSTENTIONS] = {"abstentions_total", "counter",
+                     "Steps in which this rank abstained, or had a push left out."},
+};
+
+static void put_ranks_of(FILE *out, const tw_job *job, int which)
+{
+    const tw_roster *roster = &job->rounds.roster;
+    bool awaited[TW_MAX_WORKERS] = {false};
+    if (which == AWAITED)
+        tw_rounds_awaited(&job->rounds, job->host->now_ms, awaited);
+
+    for (uint32_t rank = 0; rank < roster->count; rank++) {
+        tw_standing standing = roster->members[rank].standing;
+        /* The ranks of a node abstain one by one, but come and go together. */
+        if (standing == TW_STANDING(STRANGER) ||
+            (standing == TW_STANDING(COVERED) && which != ABSTENTIONS))
+            continue;
+        tw_rank_figures own =
+            rank < job->figures.rank_room ? job->figures.ranks[rank] : (tw_rank_figures){0};
+        double values[RANK_FAMILY_COUNT] = {
+            [WAIT] = (double)own.late_ms / 1000,
+            [AWAITED] = awaited[rank],
+            [ERROR_NORM] = own.has_error ? sqrt(own.error_squares) : NAN,
+            [ABSTENTIONS] = (double)own.abstentions,
+        };
+        put_sample(out, RANK_FAMILIES[which].name, job, rank, values[which]);
+    }
+}
+
+static void put_ranks(const page *self)
+{
+    for (int which = 0; which < RANK_FAMILY_COUNT; which++) {
+        put_family(self->out, RANK_FAMILIES[which]);
+        for (size_t i = 0; i < self->job_count; i++)
+            put_ranks_of(self->out, self->jobs[i], which);
+    }
 }
 
 char *tw_metrics_text(const tw_host *host, tw_job *const *jobs, size_t job_count,
@@ -15,13 +191,19 @@ char *tw_metrics_text(const tw_host *host, tw_job *const *jobs, size_t job_count
 {
     char *text = NULL;
     size_t length;
-    FILE *out = open_memstream(&text, &length);
-    (void)jobs;
-    if (!out)
+    page self = {open_memstream(&text, &length), jobs, job_count};
+    if (!self.out)
         return NULL;
-    put_gauge(out, "jobs", "Jobs on this server.", job_count);
-    put_gauge(out, "connections", "Open streams.", connection_count);
-    put_gauge(out, "memory_limit_bytes", "What all jobs may reserve.", host->memory_bytes);
-    fclose(out);
-    return text;
+    put_server_gauge(self.out, "jobs", "Jobs on this server, running or not.", job_count);
+    put_server_gauge(self.out, "connections", "Open streams.", connection_count);
+    put_server_gauge(self.out, "memory_limit_bytes", "What all jobs together may reserve.",
+                     host->memory_bytes);
+    put_jobs(&self);
+    put_ranks(&self);
+
+    bool whole = !ferror(self.out);
+    if (fclose(self.out) == 0 && whole)
+        return text;
+    free(text);
+    return NULL;
 }

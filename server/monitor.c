@@ -4,6 +4,7 @@
 #include <microhttpd.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -94,12 +95,30 @@ static enum MHD_Result answer(void *context, struct MHD_Connection *connection, 
 
 /* ---- The server's thread ---- */
 
+/* Takes over the text, and gives the one to use in its place. */
+static char *add_resident_memory(char *text)
+{
+    char line[128], *longer;
+    FILE *file = fopen("/proc/self/statm", "re");
+    const char *pages = file && fgets(line, sizeof line, file) ? strchr(line, ' ') : NULL;
+    if (file)
+        fclose(file);
+    if (!text || !pages ||
+        asprintf(&longer,
+                 "%s# HELP process_resident_memory_bytes Memory that the server holds.\n"
+                 "# TYPE process_resident_memory_bytes gauge\nprocess_resident_memory_bytes %lld\n",
+                 text, strtoll(pages, NULL, 10) * sysconf(_SC_PAGESIZE)) < 0)
+        return text;
+    free(text);
+    return longer;
+}
+
 void tw_monitor_attend(tw_monitor *monitor, const tw_server *server)
 {
     monitor->attended_ms = tw_now_ms();
     if (!atomic_exchange(&monitor->wanted, false))
         return;
-    char *text = tw_server_metrics(server);
+    char *text = add_resident_memory(tw_server_metrics(server));
     pthread_mutex_lock(&monitor->lock);
     free(monitor->text);
     monitor->text = text;

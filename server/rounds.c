@@ -65,6 +65,10 @@ static tw_status check_begin(const tw_rounds *rounds, uint32_t rank, const tw_pb
     if (begin->contributors + begin->n_abstainers > size)
         return tw_fail(err, TW_INVALID, "%u contributors and %zu abstainers in a node of %u",
                        begin->contributors, begin->n_abstainers, size);
+    for (size_t i = 0; i < begin->n_abstainers; i++)
+        if (begin->abstainers[i] - rank >= size)
+            return tw_fail(err, TW_INVALID, "rank %u cannot abstain for rank %u", rank,
+                           begin->abstainers[i]);
     return tw_intent_check(rounds->ledger.description, rounds->ledger.step, begin->intent, err);
 }
 
@@ -217,17 +221,15 @@ static tw_status close_round(tw_rounds *rounds, const tw_circumstances *now, siz
                 &seat->pushes[part], rank, seat->begin.head->begin->contributors, false};
     }
     TW_TRY(tw_reduce(now->reducer, &round, &decision->record, &decision->error));
-    for (size_t i = 0; i < round.contribution_count && !decision->refused; i++) {
-        decision->refused = round.contributions[i].refused;
-        decision->rank = round.contributions[i].rank;
-    }
+    decision->contributions = round.contributions;
+    decision->contribution_count = round.contribution_count;
     return TW_OK;
 }
 
 void tw_rounds_decide(tw_rounds *rounds, const tw_circumstances *now, tw_decision *decision)
 {
     decision->action = TW_WAIT;
-    decision->refused = false;
+    decision->contribution_count = 0;
     if (!rounds->plan) {
         tw_gate_decide(rounds, now, decision);
         return;

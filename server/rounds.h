@@ -82,7 +82,9 @@ typedef struct {
     tw_message record;
     uint32_t rank;
     tw_error error;
-    bool refused; /* with TW_RECORD: the push of `rank` held bad values, and was left out */
+    /* With TW_RECORD, and until it is entered: the pushes of the round that it closes. */
+    const tw_contribution *contributions;
+    size_t contribution_count;
 } tw_decision;
 
 void tw_rounds_decide(tw_rounds *rounds, const tw_circumstances *now, tw_decision *decision);

@@ -7,6 +7,7 @@
 
 typedef struct {
     uint64_t intent_bytes, intent_hash, probe_hash, abstains;
+    double error_squares;
 } ballot;
 
 static tw_status parse_share(const tw_buffer *all, size_t offset, size_t bytes, tw_message *begin,
@@ -103,7 +104,8 @@ tw_status tw_accord_reach(tw_client *client, const tw_pb_intent *intent, bool ab
 {
     const tw_config *config = &client->config;
     ballot ballots[TW_MAX_NODE_SIZE];
-    ballots[config->local_rank] = (ballot){.abstains = abstains};
+    ballots[config->local_rank] =
+        (ballot){.abstains = abstains, .error_squares = accord->error_squares};
 
     if (client->node) {
         if (probed)
@@ -121,9 +123,12 @@ tw_status tw_accord_reach(tw_client *client, const tw_pb_intent *intent, bool ab
     }
 
     accord->abstainer_count = 0;
-    for (uint32_t i = 0; i < config->local_size; i++)
+    accord->error_squares = 0;
+    for (uint32_t i = 0; i < config->local_size; i++) {
+        accord->error_squares += ballots[i].error_squares;
         if (ballots[i].abstains)
             accord->abstainers[accord->abstainer_count++] = tw_config_first_rank(config) + i;
+    }
     accord->contributors = config->local_size - accord->abstainer_count;
     return TW_OK;
 }

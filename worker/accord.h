@@ -3,6 +3,7 @@
 #include "worker/worker.h"
 
 typedef struct {
+    double error_squares; /* the caller sets this member's, and gets the sum of all */
     uint32_t contributors, abstainer_count;
     uint32_t abstainers[TW_MAX_NODE_SIZE];
 } tw_accord;

@@ -21,7 +21,7 @@ static const double MAX_GRADIENT_NORM = 1e15;
 
 static tw_status take_plain_turn(tw_client *client, tw_pb_intent *intent, tw_error *err)
 {
-    tw_accord accord;
+    tw_accord accord = {0};
     TW_TRY(tw_accord_reach(client, intent, false, false, &accord, err));
     tw_call call = {.begin = TW_INIT(BEGIN)};
     call.begin.intent = intent;
@@ -126,12 +126,13 @@ static tw_status reserve_lists(tw_client *client, tw_error *err)
     const tw_description *description = client->replica->description;
     tw_step_lists *lists = &client->lists;
     size_t groups = description->group_count, tensors = description->tensor_count;
+    size_t arrays = tw_max(tensors, description->block_count);
     if (!tw_list_reserve(&lists->options, &lists->option_room, groups, sizeof(tw_pb_options)) ||
         !tw_list_reserve(&lists->option_list, &lists->option_list_room, groups,
                          sizeof(tw_pb_options *)) ||
-        !tw_list_reserve(&lists->squares_ops, &lists->squares_op_room, tensors,
+        !tw_list_reserve(&lists->squares_ops, &lists->squares_op_room, arrays,
                          sizeof(tw_squares_op)) ||
-        !tw_list_reserve(&lists->squares, &lists->squares_room, tensors, sizeof(double)) ||
+        !tw_list_reserve(&lists->squares, &lists->squares_room, arrays, sizeof(double)) ||
         !tw_list_reserve(&lists->given, &lists->given_room, tensors * client->config.local_size, 1))
         return tw_no_memory(err);
     return TW_OK;
@@ -166,6 +167,37 @@ static tw_pb_intent step_intent(tw_client *client)
     return intent;
 }
 
+/* Of the first `count` arrays in the client's list. */
+static tw_status sum_squares(tw_client *client, size_t count, double *sum, tw_error *err)
+{
+    tw_step_lists *lists = &client->lists;
+    if (count > 0)
+        client->device->ops->squares(client->device, lists->squares_ops, count, lists->squares);
+    TW_TRY(client->device->ops->sync(client->device, err));
+    *sum = 0;
+    for (size_t i = 0; i < count; i++)
+        *sum += lists->squares[i];
+    return TW_OK;
+}
+
+/* It takes a pass over memory, and serves only the servers' metrics. Step 0 has no error yet. */
+static bool reports_error(const tw_replica *replica)
+{
+    return replica->description->settings->error_feedback && replica->step % 100 == 1;
+}
+
+static tw_status measure_error(tw_client *client, double *squares, tw_error *err)
+{
+    const tw_description *description = client->replica->description;
+    const tw_compressor *compressor = &client->compressor;
+    size_t count = 0;
+    for (size_t id = 0; id < tw_min(description->block_count, compressor->block_room); id++)
+        if (compressor->blocks[id].error)
+            client->lists.squares_ops[count++] = (tw_squares_op){
+                compressor->blocks[id].error, tw_block_elements(&description->blocks[id]), TW_F32};
+    return sum_squares(client, count, squares, err);
+}
+
 /* A bad gradient must be known before any of it is added to the error, or pushed. */
 static tw_status inspect(tw_client *client, tw_gradients *gradients, tw_error *err)
 {
@@ -177,13 +209,8 @@ static tw_status inspect(tw_client *client, tw_gradients *gradients, tw_error *e
             lists->squares_ops[count++] =
                 (tw_squares_op){gradients->arrays[i], description->extents[i].count,
                                 description->tensors[i]->dtype};
-    if (count > 0)
-        client->device->ops->squares(client->device, lists->squares_ops, count, lists->squares);
-    TW_TRY(client->device->ops->sync(client->device, err));
-
-    double squares = 0;
-    for (size_t i = 0; i < count; i++)
-        squares += lists->squares[i];
+    double squares;
+    TW_TRY(sum_squares(client, count, &squares, err));
     double norm = sqrt(squares) * gradients->scale;
     gradients->abstains = !(norm <= MAX_GRADIENT_NORM);
     if (gradients->abstains)
@@ -207,6 +234,9 @@ static tw_status take_step(tw_client *client, const tw_step *step, tw_error *err
 
     if (!gradients.abstains)
         TW_TRY(inspect(client, &gradients, err));
+    tw_accord accord = {0};
+    if (reports_error(replica))
+        TW_TRY(measure_error(client, &accord.error_squares, err));
     if (call.probed)
         TW_TRY(tw_probe_take(&client->probe, replica, err));
     TW_TRY(tw_basis_prepare(replica, err));
@@ -215,7 +245,6 @@ static tw_status take_step(tw_client *client, const tw_step *step, tw_error *err
     tw_meter_mark(&client->meter, TW_PHASE_CHECK);
 
     tw_pb_intent intent = step_intent(client);
-    tw_accord accord;
     TW_TRY(tw_accord_reach(client, &intent, gradients.abstains, call.probed, &accord, err));
     TW_TRY(tw_accord_merge(client, client->lists.given, description->tensor_count, err));
     tw_meter_mark(&client->meter, TW_PHASE_WAIT);
@@ -224,6 +253,8 @@ static tw_status take_step(tw_client *client, const tw_step *step, tw_error *err
     call.begin.contributors = accord.contributors;
     call.begin.n_abstainers = accord.abstainer_count;
     call.begin.abstainers = accord.abstainers;
+    call.begin.n_error_squares = reports_error(replica);
+    call.begin.error_squares = &accord.error_squares;
     return tw_turn_take(client, &call, err);
 }
 
