@@ -1,5 +1,6 @@
 #include "base/memory.h"
 
+#include <sanitizer/asan_interface.h> /* gives gcc __has_feature */
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,7 +15,7 @@ typedef struct {
 } header;
 
 /* Under ASan everything stays on the heap, where it has red zones. */
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
 static const size_t MAP_FROM_BYTES = SIZE_MAX;
 #else
 static const size_t MAP_FROM_BYTES = 256 * TW_KIB;

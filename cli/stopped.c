@@ -41,8 +41,8 @@ static tw_status read_directory(reader *self, const char *path, bool *found, tw_
     tw_recovery shard;
     const tw_ledger *ledger = &shard.rounds.ledger;
     TW_TRY(tw_store_open(path, true, &store, err));
-    tw_status status =
-        tw_recover(&shard, tw_store_folder(store, self->job).text, self->device, tw_now_ms(), err);
+    tw_status status = tw_recover(&shard, tw_store_folder(store, self->job).text, self->device,
+                                  UINT64_MAX, tw_now_ms(), err);
     if (status == TW_OK && shard.head.head)
         status = check_belongs(self, ledger, path, err);
     if (status != TW_OK || !shard.head.head) {

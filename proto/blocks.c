@@ -43,24 +43,54 @@ static matrix as_square(uint64_t count)
 }
 
 /* The number of row blocks, or 0 if compression would not halve their bytes. */
-static uint64_t count_row_blocks(const tw_description *description, matrix view)
+static uint64_t count_row_blocks(const tw_pb_settings *settings, matrix view)
 {
-    uint32_t rank = description->settings->rank;
+    uint32_t rank = settings->rank;
+    tw_wire wire = tw_settings_wire(settings);
     if (rank == 0 || view.cols <= rank || view.cols > MATRIX_BLOCK_ELEMENTS)
         return 0;
     uint64_t blocks = tw_div_up(view.rows, MATRIX_BLOCK_ELEMENTS / view.cols);
     uint64_t rows = view.rows / blocks;
-    uint64_t bytes = tw_wire_bytes(description->wire, rows, rank) +
-                     tw_wire_bytes(description->wire, view.cols, rank);
+    uint64_t bytes = tw_wire_bytes(wire, rows, rank) + tw_wire_bytes(wire, view.cols, rank);
     return rows > rank && 2 * bytes < sizeof(float) * rows * view.cols ? blocks : 0;
+}
+
+static uint64_t count_elements(const tw_pb_tensor *tensor)
+{
+    uint64_t count = 1;
+    for (size_t dim = 0; dim < tensor->n_shape; dim++)
+        count *= tensor->shape[dim];
+    return count;
+}
+
+static size_t plain_item_bytes(const tw_pb_tensor *tensor)
+{
+    return tensor->flags & TW_TENSOR_BUFFER ? tw_dtype_bytes(tensor->dtype) : sizeof(float);
+}
+
+uint64_t tw_blocks_at_least(const tw_pb_settings *settings, const tw_pb_tensor *tensor)
+{
+    uint64_t count = count_elements(tensor), blocks = 0;
+    if (tensor->flags == 0 && count > 0 && settings->rank > 0) {
+        if (settings->batched)
+            return count / MATRIX_BLOCK_ELEMENTS;
+        blocks = count_row_blocks(settings, as_matrix(tensor, count, settings->rank));
+    }
+    return blocks ? blocks : tw_div_up(count * plain_item_bytes(tensor), PLAIN_BLOCK_BYTES);
+}
+
+tw_status tw_blocks_check_count(uint64_t count, tw_error *err)
+{
+    if (count > TW_MAX_BLOCKS)
+        return tw_fail(err, TW_EXHAUSTED, "the model needs more than the limit of %d blocks",
+                       TW_MAX_BLOCKS);
+    return TW_OK;
 }
 
 static tw_status reserve_blocks(cutter *cut, uint64_t more, tw_error *err)
 {
     tw_description *description = cut->description;
-    if (description->block_count + more > TW_MAX_BLOCKS)
-        return tw_fail(err, TW_EXHAUSTED, "the model needs more than the limit of %d blocks",
-                       TW_MAX_BLOCKS);
+    TW_TRY(tw_blocks_check_count(description->block_count + more, err));
     if (!tw_list_reserve(&description->blocks, &cut->block_capacity,
                          description->block_count + more, sizeof(tw_block)))
         return tw_no_memory(err);
@@ -90,7 +120,7 @@ static tw_status cut_plain(cutter *cut, uint32_t index, tw_error *err)
     tw_description *description = cut->description;
     const tw_pb_tensor *tensor = description->tensors[index];
     bool is_buffer = tensor->flags & TW_TENSOR_BUFFER;
-    size_t item_bytes = is_buffer ? tw_dtype_bytes(tensor->dtype) : sizeof(float);
+    size_t item_bytes = plain_item_bytes(tensor);
     uint64_t total = description->extents[index].count, most = PLAIN_BLOCK_BYTES / item_bytes;
 
     TW_TRY(reserve_blocks(cut, tw_div_up(total, most), err));
@@ -154,7 +184,7 @@ static tw_status cut_tensor(cutter *cut, uint32_t index, tw_error *err)
     if (may_compress(description, index) && !description->settings->batched) {
         matrix view = as_matrix(description->tensors[index], description->extents[index].count,
                                 description->settings->rank);
-        uint64_t blocks = count_row_blocks(description, view);
+        uint64_t blocks = count_row_blocks(description->settings, view);
         if (blocks)
             return cut_matrix(cut, &index, 1, view, blocks, err);
     }
@@ -189,7 +219,7 @@ static tw_status cut_batches(cutter *cut, uint32_t first, uint32_t end, tw_error
         for (; stop < count && description->tensors[members[stop]]->group == group; stop++)
             total += description->extents[members[stop]].count;
         matrix view = as_square(total);
-        uint64_t blocks = count_row_blocks(description, view);
+        uint64_t blocks = count_row_blocks(description->settings, view);
         if (blocks)
             status = cut_matrix(cut, members + start, stop - start, view, blocks, err);
     }
@@ -273,11 +303,8 @@ tw_status tw_blocks_cut(tw_description *description, tw_error *err)
     description->extents = calloc(count + 1, sizeof *description->extents);
     if (!description->extents)
         return tw_no_memory(err);
-    for (uint32_t i = 0; i < count; i++) {
-        description->extents[i].count = 1;
-        for (size_t dim = 0; dim < description->tensors[i]->n_shape; dim++)
-            description->extents[i].count *= description->tensors[i]->shape[dim];
-    }
+    for (uint32_t i = 0; i < count; i++)
+        description->extents[i].count = count_elements(description->tensors[i]);
 
     /* The tensors of each turn are cut and placed without regard to later ones. */
     cutter cut = {.description = description};

@@ -129,7 +129,7 @@ static tw_status derive(tw_description *self, const tw_pb_description *source, t
     self->tensors = self->source->tensors;
     self->tensor_count = self->source->n_tensors;
     self->shard_count = self->source->shard_count;
-    self->wire = self->settings->fp32_wire ? TW_WIRE_FP32 : TW_WIRE_INT8;
+    self->wire = tw_settings_wire(self->settings);
     self->has_optimizer = has_optimizer(self->settings);
     for (size_t i = 0; i < self->tensor_count; i++)
         if (!(self->tensors[i]->flags & TW_TENSOR_BUFFER))

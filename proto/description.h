@@ -78,6 +78,11 @@ void tw_description_destroy(tw_description *description);
 /* A view of the description as it was before `turn`, valid while `description` is. */
 tw_pb_description tw_description_before(const tw_description *description, uint64_t turn);
 
+static inline tw_wire tw_settings_wire(const tw_pb_settings *settings)
+{
+    return settings->fp32_wire ? TW_WIRE_FP32 : TW_WIRE_INT8;
+}
+
 static inline size_t tw_block_elements(const tw_block *block)
 {
     return (size_t)block->rows * block->cols;

@@ -209,7 +209,9 @@ static const char *call_of(const tw_pb_intent *intent)
 {
     if (intent->op == TW_OP(STEP))
         return "a step";
-    return intent->op == TW_OP(UPLOAD) ? "an upload" : "new tensors";
+    if (intent->op == TW_OP(UPLOAD))
+        return "an upload";
+    return intent->op == TW_OP(DESCRIBE) ? "new tensors" : "an unknown call";
 }
 
 bool tw_intents_differ(const tw_description *description, const tw_pb_intent *a,

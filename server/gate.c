@@ -1,11 +1,10 @@
 #include "server/gate.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "replica/intent.h"
-#include "server/applier.h"
+#include "server/budget.h"
 
 /* Once two workers disagree, the rest get this long to arrive, so that every shard names the same
  * two. It cannot be "until all are here": they may disagree on how many there are. */
@@ -99,41 +98,6 @@ static uint64_t find_job_id(const tw_rounds *rounds)
     return 0;
 }
 
-static uint64_t plan_bytes(const tw_plan *plan)
-{
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < plan->part_count; i++)
-        bytes += plan->parts[i].bytes;
-    return bytes;
-}
-
-uint64_t tw_job_most_bytes(const tw_description *description, uint32_t shard)
-{
-    tw_pb_intent first = TW_INIT(INTENT), upload = TW_INIT(INTENT);
-    upload.op = TW_OP(UPLOAD);
-    uint64_t step_bytes = plan_bytes(tw_plan_find(description, &first, shard));
-    uint64_t upload_bytes =
-        description->has_optimizer ? plan_bytes(tw_plan_find(description, &upload, shard)) : 0;
-    return tw_replica_most_bytes(description, shard) +
-           tw_max(upload_bytes, (TW_MAX_APPLY_LAG + 1) * step_bytes) + step_bytes;
-}
-
-static tw_status check_growth(const tw_ledger *ledger, const tw_pb_intent *intent,
-                              uint64_t memory_bytes, tw_error *err)
-{
-    tw_description *grown;
-    TW_TRY(tw_description_grow(ledger->description, intent, ledger->turn, &grown, err));
-    uint64_t need =
-        ledger->shard < grown->shard_count ? tw_job_most_bytes(grown, ledger->shard) : 0;
-    tw_description_destroy(grown);
-    if (need > memory_bytes)
-        return tw_fail(err, TW_EXHAUSTED,
-                       "the job needs %" PRIu64 " MiB on shard %u, where the memory limit "
-                       "(--max-memory) leaves %" PRIu64 " MiB",
-                       tw_div_up(need, TW_MIB), ledger->shard, memory_bytes / TW_MIB);
-    return TW_OK;
-}
-
 /* Fills in who takes part. Returns the intent of the lowest of them. */
 static const tw_pb_intent *list_participants(tw_rounds *rounds, tw_pb_opened *opened)
 {
@@ -179,7 +143,7 @@ static tw_status open_turn(tw_rounds *rounds, uint64_t memory_bytes, tw_message 
         intent.founding = &founding;
     }
     if (intent.op == TW_OP(DESCRIBE))
-        TW_TRY(check_growth(ledger, &intent, memory_bytes, err));
+        TW_TRY(tw_budget_check_growth(ledger, &intent, memory_bytes, err));
     return tw_message_create(TW_KIND(OPENED), &opened, NULL, record, err);
 }
 

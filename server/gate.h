@@ -9,6 +9,3 @@ void tw_gate_decide(tw_rounds *rounds, const tw_circumstances *now, tw_decision 
 
 /* A tw_arrived_fn over the rounds. */
 bool tw_gate_arrived(const void *rounds, uint32_t rank);
-
-/* What the shard can come to hold for a job, messages included. */
-uint64_t tw_job_most_bytes(const tw_description *description, uint32_t shard);

@@ -8,8 +8,8 @@
 #include "base/log.h"
 #include "proto/payload.h"
 #include "server/admission.h"
+#include "server/budget.h"
 #include "server/chores.h"
-#include "server/gate.h"
 #include "server/watch.h"
 
 void tw_job_log(const tw_job *job, tw_log_level level, const char *format, ...)
@@ -52,7 +52,8 @@ static size_t largest_payload(const tw_description *description, uint32_t shard)
     size_t largest = 0;
     for (size_t compressed = 0; compressed < 2; compressed++) {
         const tw_plan *plan = &description->plans[2 * (size_t)shard + compressed];
-        for (const tw_part *part = plan->parts; part != plan->parts + plan->part_count; part++) {
+        for (size_t index = 0; index < plan->part_count; index++) {
+            const tw_part *part = &plan->parts[index];
             size_t bytes = part->bytes;
             for (size_t i = 0; i < part->block_count && !compressed; i++) {
                 const tw_block *block = &description->blocks[part->blocks[i]];
@@ -69,7 +70,7 @@ static void note_description(tw_job *job)
 {
     const tw_ledger *ledger = &job->rounds.ledger;
     job->host->reserved_bytes -= job->reserved_bytes;
-    job->reserved_bytes = tw_job_most_bytes(ledger->description, ledger->shard);
+    job->reserved_bytes = tw_budget_most_bytes(ledger->description, ledger->shard);
     job->host->reserved_bytes += job->reserved_bytes;
     job->state_bytes = tw_replica_most_bytes(ledger->description, ledger->shard);
     job->max_payload_bytes = largest_payload(ledger->description, ledger->shard);
@@ -94,13 +95,18 @@ static tw_status adopt(tw_job *job, const char *folder, tw_recovery *recovery, t
     return tw_applier_create(replica, wake, job->host->net, &job->applier, err);
 }
 
+static uint64_t spare_bytes(const tw_host *host)
+{
+    return host->memory_bytes - tw_min(host->reserved_bytes, host->memory_bytes);
+}
+
 tw_status tw_job_load(tw_host *host, const char *folder, tw_job **job, tw_error *err)
 {
     tw_device *device;
     tw_recovery recovery;
     *job = NULL;
     TW_TRY(tw_device_open("cpu", host->threads, &device, err));
-    tw_status status = tw_recover(&recovery, folder, device, host->now_ms, err);
+    tw_status status = tw_recover(&recovery, folder, device, spare_bytes(host), host->now_ms, err);
     if (status == TW_OK && recovery.head.head)
         status = tw_job_create(host, recovery.head.head->head->job, job, err);
     if (status == TW_OK && *job)
@@ -375,11 +381,10 @@ static tw_circumstances circumstances_of(const tw_job *job)
 {
     const tw_host *host = job->host;
     const tw_ledger *ledger = &job->rounds.ledger;
-    uint64_t others_bytes = host->reserved_bytes - job->reserved_bytes;
     tw_circumstances now = {
         .now_ms = host->now_ms,
         .may_open = true,
-        .memory_bytes = host->memory_bytes - tw_min(others_bytes, host->memory_bytes),
+        .memory_bytes = spare_bytes(host) + job->reserved_bytes,
         .reducer = host->reducer,
     };
     if (job->applier) {

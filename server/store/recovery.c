@@ -6,6 +6,7 @@
 #include "base/system.h"
 #include "replica/apply.h"
 #include "replica/image.h"
+#include "server/budget.h"
 #include "server/store/snapshot.h"
 #include "server/store/store.h"
 
@@ -13,7 +14,7 @@ typedef struct {
     tw_recovery *out;
     const char *folder;
     tw_device *device;
-    uint64_t now_ms;
+    uint64_t memory_bytes, now_ms;
     uint64_t file_turn; /* in the name of the file being read */
     bool wants_head;
     tw_error snapshot_error; /* kept apart, so that it is not blamed on the journal */
@@ -30,6 +31,7 @@ static tw_status start_shard(reader *self, const tw_pb_head *head, tw_error *err
     tw_recovery *out = self->out;
     tw_replica_config config = {.device = self->device, .shard = head->shard_index};
     TW_TRY(tw_job_name_check(head->job, err));
+    TW_TRY(tw_budget_check_head(head, self->memory_bytes, err));
     TW_TRY(tw_ledger_restore(&out->rounds.ledger, head, err));
     TW_TRY(
         tw_replica_create(&config, head->description, head->turn, head->step, &out->replica, err));
@@ -73,6 +75,10 @@ static tw_status take_entry(void *context, const tw_message *entry, tw_error *er
     if (entry->head->kind_case == TW_KIND(ROSTER))
         return tw_roster_restore(&out->rounds.roster, entry->head->roster, self->now_ms, err);
 
+    if (entry->head->kind_case == TW_KIND(OPENED) &&
+        entry->head->opened->intent->op == TW_OP(DESCRIBE))
+        TW_TRY(tw_budget_check_growth(&out->rounds.ledger, entry->head->opened->intent,
+                                      self->memory_bytes, err));
     TW_TRY(tw_rounds_enter(&out->rounds, entry, err));
     if (out->replica->turn == out->rounds.ledger.turn)
         return TW_OK;
@@ -112,11 +118,15 @@ static tw_status read_files(reader *self, const tw_folder_listing *listing, tw_e
     return TW_OK;
 }
 
-tw_status tw_recover(tw_recovery *recovery, const char *folder, tw_device *device, uint64_t now_ms,
-                     tw_error *err)
+tw_status tw_recover(tw_recovery *recovery, const char *folder, tw_device *device,
+                     uint64_t memory_bytes, uint64_t now_ms, tw_error *err)
 {
     *recovery = (tw_recovery){0};
-    reader self = {.out = recovery, .folder = folder, .device = device, .now_ms = now_ms};
+    reader self = {.out = recovery,
+                   .folder = folder,
+                   .device = device,
+                   .memory_bytes = memory_bytes,
+                   .now_ms = now_ms};
     tw_folder_listing listing;
     tw_status status = tw_folder_list(folder, &listing, err);
     if (status == TW_OK)

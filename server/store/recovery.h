@@ -12,9 +12,10 @@ typedef struct {
     uint64_t replay_us;   /* spent on that file's turns */
 } tw_recovery;
 
-/* The replica borrows `device`. Free the result even after an error. */
-tw_status tw_recover(tw_recovery *recovery, const char *folder, tw_device *device, uint64_t now_ms,
-                     tw_error *err);
+/* The replica borrows `device`. A job that needs more than `memory_bytes` is refused.
+ * Free the result even after an error. */
+tw_status tw_recover(tw_recovery *recovery, const char *folder, tw_device *device,
+                     uint64_t memory_bytes, uint64_t now_ms, tw_error *err);
 
 /* The caller may first take `rounds` or `replica`, and leave zero in its place. */
 void tw_recovery_free(tw_recovery *recovery);
