@@ -13,6 +13,9 @@
 #   make test-slow-link    flood 1 Mbit/s links for two minutes; no stream may be dropped
 #   make test-newest-grpc  the network's tests, built against conda-forge's gRPC; needs micromamba
 #   make test-kubernetes  try deploy/ on a real control plane; needs root and micromamba
+#   make test-prometheus  scrape a job with a real Prometheus; needs micromamba
+#   make test-huge-tensor  train, store and export a tensor of 2.15 GB; needs 11 GB of memory
+#   make fuzz    fuzz every parser for ten minutes, under ASan and UBSan
 
 BUILD ?= build
 VENV ?= .venv
@@ -56,6 +59,25 @@ test-kubernetes: build-tests venv $(KUBERNETES)/bin/kube-apiserver
 $(KUBERNETES)/bin/kube-apiserver:
 	micromamba create -y -p $(abspath $(KUBERNETES)) -c conda-forge \
 	    kubernetes-server=1.34 kubernetes-client=1.34 etcd
+
+PROMETHEUS ?= $(BUILD)/prometheus
+FUZZ_SECONDS ?= 600
+
+.PHONY: test-prometheus test-huge-tensor fuzz
+test-prometheus: build-tests venv $(PROMETHEUS)/bin/prometheus
+	@scripts/install-packages prometheus
+	PATH="$(abspath $(PROMETHEUS))/bin:$$PATH" \
+	    $(VENV)/bin/python -m pytest tests/metrics/check_prometheus.py
+
+$(PROMETHEUS)/bin/prometheus:
+	micromamba create -y -p $(abspath $(PROMETHEUS)) -c conda-forge prometheus
+
+test-huge-tensor: build-tests venv
+	$(VENV)/bin/python -m pytest tests/protocol/huge_tensor.py
+
+fuzz:
+	@scripts/install-packages build test fuzz
+	tests/fuzz/run $(BUILD)-fuzz $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 lint: build-tests venv
 	@scripts/install-packages lint

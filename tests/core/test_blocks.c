@@ -1,7 +1,10 @@
 /* tests/core/test_blocks.c: the cuts and placements that the protocol and stored state rely on. */
 #include <stdio.h>
+#include <sys/mman.h>
 
+#include "proto/blocks.h"
 #include "proto/plan.h"
+#include "replica/tensors.h"
 #include "tests/test.h"
 
 enum { MOST_TENSORS = 64 };
@@ -151,12 +154,45 @@ static void later_tensors_never_move_earlier_blocks(void **state)
     }
 }
 
+static void spans_cover_tensors_past_32_bits(void **state)
+{
+    (void)state;
+    static const uint64_t shapes[][4] = {
+        {(UINT64_C(1) << 32) + 5}, {70001, 70001}, {3, 50000, 30000}};
+    for (size_t i = 0; i < 2 * TW_COUNT(shapes); i++) {
+        model self;
+        start(&self, 16);
+        self.settings.batched = (int)(i % 2);
+        const tw_pb_tensor *tensor = add(&self, shapes[i / 2]);
+        tw_description *description = describe(&self, 3);
+        size_t bytes = sizeof(float);
+        for (size_t dim = 0; dim < tensor->n_shape; dim++)
+            bytes *= tensor->shape[dim];
+        char *array = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        assert_ptr_not_equal(array, MAP_FAILED);
+
+        uint64_t covered = 0;
+        for (size_t s = 0; s < description->span_count; s++) {
+            const tw_span *span = &description->spans[s];
+            assert_int_equal(span->tensor_offset, covered);
+            assert_ptr_equal(tw_span_within(description, span, array), array + 4 * covered);
+            covered += span->count;
+        }
+        assert_true(covered > UINT32_MAX && 4 * covered == bytes);
+        assert_in_range(tw_blocks_at_least(&self.settings, tensor), description->block_count - 2,
+                        description->block_count);
+        munmap(array, bytes);
+        tw_description_destroy(description);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(tensors_are_cut_by_the_rules),
         cmocka_unit_test(shards_get_like_shares_of_bytes_and_of_elements),
         cmocka_unit_test(later_tensors_never_move_earlier_blocks),
+        cmocka_unit_test(spans_cover_tensors_past_32_bits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

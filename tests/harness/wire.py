@@ -91,7 +91,7 @@ class Worker(Peer):
     """A worker of a job on one server. Each call of a turn only sends, so that several workers
     can share a thread."""
 
-    def __init__(self, server, job, rank=0, world_size=1, **settings):
+    def __init__(self, server, job, rank=0, world_size=1, /, **settings):
         super().__init__(server)
         self.job, self.rank, self.world_size = job, rank, world_size
         self.settings = pb.Settings(**{"optimizer": "none", "fp32_wire": True} | settings)

@@ -49,7 +49,7 @@ CASES = {
     "not protobuf": ("welcome", lambda *_: (b"\xff\xff", b"")),
     "unexpected message: push": ("joined", lambda *_: (pb.Message(push={}), b"")),
     "a member missing": ("opened", lambda m, _: m.opened.ClearField("intent")),
-    "unknown call 9": ("opened", merged(opened={"intent": {"op": 9}})),
+    "an unknown call": ("opened", merged(opened={"intent": {"op": 9}})),
     "bytes of payload, expected": ("reply", lambda m, payload: (m, payload[:-4])),
     "has no block 99": ("reply", merged(reply={"blocks": [99]})),
     "out of order": ("reply", merged(reply={"turn": 77})),

@@ -64,7 +64,7 @@ LIMITS = {
 
 
 def test_each_limit_is_named_within_a_second_and_another_job_goes_on(cluster):
-    server = cluster.server("--max-memory", "64M")
+    server = cluster.server("--max-memory", "64M", env={"MALLOC_ARENA_MAX": 1})
     with new_job(server, "bystander", [2]) as bystander:
         cap = stat_of(server)[1] + 360 * MIB
         resource.prlimit(server.pid, resource.RLIMIT_AS, (cap, cap))
@@ -85,7 +85,7 @@ def test_what_is_just_within_the_limits_is_accepted(cluster):
 
 
 def test_jobs_share_the_memory_limit_and_deleting_one_makes_room(cluster):
-    server = cluster.server("--max-memory", "12M")
+    server = cluster.server("--max-memory", "8M")
     flags = ["--model", "synthetic:512x512", "--steps", 1]
     assert cluster.worker([server], *flags, "--job", "first").result()["steps"] == 1
     assert "(--max-memory) leaves" in cluster.worker([server], *flags, "--job", "second").failure()
