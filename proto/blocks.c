@@ -255,6 +255,26 @@ static int compare_shares(const void *a, const void *b)
     return (x->block > y->block) - (x->block < y->block);
 }
 
+static load share_of(load part, load total)
+{
+    return (load){part.wire / total.wire, part.work / total.work};
+}
+
+static uint32_t find_least_burdened(const load *shares, uint32_t count, load added)
+{
+    uint32_t best = 0;
+    double least = INFINITY;
+    for (uint32_t s = 0; s < count; s++) {
+        /* What the block adds to the sum of the squares of all shards' shares. */
+        double cost = shares[s].wire * added.wire + shares[s].work * added.work;
+        if (cost < least) {
+            least = cost;
+            best = s;
+        }
+    }
+    return best;
+}
+
 /* Largest first, each block goes to the shard that it burdens least in the two loads together. */
 static tw_status place_blocks(tw_description *description, size_t first, load *shards,
                               tw_error *err)
@@ -277,21 +297,16 @@ static tw_status place_blocks(tw_description *description, size_t first, load *s
     }
     qsort(order, count, sizeof *order, compare_shares);
 
+    load shares[TW_MAX_SHARD_COUNT];
+    for (uint32_t s = 0; s < description->shard_count; s++)
+        shares[s] = share_of(shards[s], total);
     for (size_t i = 0; i < count; i++) {
         tw_block *block = &description->blocks[order[i].block];
         load own = load_of(description, block);
-        double least = INFINITY;
-        for (uint32_t s = 0; s < description->shard_count; s++) {
-            /* What the block adds to the sum of the squares of all shards' shares. */
-            double cost = shards[s].wire / total.wire * (own.wire / total.wire) +
-                          shards[s].work / total.work * (own.work / total.work);
-            if (cost < least) {
-                least = cost;
-                block->shard = s;
-            }
-        }
+        block->shard = find_least_burdened(shares, description->shard_count, share_of(own, total));
         shards[block->shard].wire += own.wire;
         shards[block->shard].work += own.work;
+        shares[block->shard] = share_of(shards[block->shard], total);
     }
     free(order);
     return TW_OK;

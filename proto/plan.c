@@ -19,25 +19,29 @@ static tw_form form_of(const tw_description *description, const tw_block *block,
     return description->settings->one_round ? TW_FORM(BOTH) : TW_FORM(LEFT);
 }
 
-static tw_status make_plan(const tw_description *description, uint32_t shard, bool compressed,
+/* A shard's blocks in rising order: `first`, next[first], and so on. */
+typedef struct {
+    uint32_t first, count;
+    const uint32_t *next;
+} chain;
+
+static tw_status make_plan(const tw_description *description, chain own, bool compressed,
                            tw_plan *plan, tw_error *err)
 {
     /* Factors go first, since they may have a second round to make. */
     static const tw_form order[] = {TW_FORM(LEFT), TW_FORM(BOTH), TW_FORM(DENSE), TW_FORM(BUFFERS)};
-    size_t used = 0, capacity = 0, own = 0;
+    size_t used = 0, capacity = 0;
 
-    for (size_t id = 0; id < description->block_count; id++)
-        own += description->blocks[id].shard == shard;
-    plan->blocks = calloc(own + 1, sizeof *plan->blocks);
+    plan->blocks = calloc(own.count + 1, sizeof *plan->blocks);
     if (!plan->blocks)
         return tw_no_memory(err);
 
     for (size_t i = 0; i < TW_COUNT(order); i++) {
         tw_part *part = NULL;
         size_t elements = 0;
-        for (uint32_t id = 0; id < description->block_count; id++) {
+        for (uint32_t id = own.first, left = own.count; left > 0; id = own.next[id], left--) {
             const tw_block *block = &description->blocks[id];
-            if (block->shard != shard || form_of(description, block, compressed) != order[i])
+            if (form_of(description, block, compressed) != order[i])
                 continue;
             if (!part || part->bytes >= PART_BYTES || elements >= PART_ELEMENTS) {
                 if (!tw_list_reserve(&plan->parts, &capacity, plan->part_count + 1, sizeof *part))
@@ -59,11 +63,19 @@ tw_status tw_plans_make(tw_description *description, tw_error *err)
 {
     size_t count = 2 * (size_t)description->shard_count;
     description->plans = calloc(count, sizeof *description->plans);
-    if (!description->plans)
-        return tw_no_memory(err);
-    for (uint32_t i = 0; i < count; i++)
-        TW_TRY(make_plan(description, i / 2, i % 2, &description->plans[i], err));
-    return TW_OK;
+    uint32_t *next = calloc(description->block_count + 1, sizeof *next);
+    tw_status status = description->plans && next ? TW_OK : tw_no_memory(err);
+
+    chain shards[TW_MAX_SHARD_COUNT] = {0};
+    for (uint32_t id = (uint32_t)description->block_count; next && id-- > 0;) {
+        chain *own = &shards[description->blocks[id].shard];
+        next[id] = own->first;
+        *own = (chain){id, own->count + 1, next};
+    }
+    for (size_t i = 0; i < count && status == TW_OK; i++)
+        status = make_plan(description, shards[i / 2], i % 2, &description->plans[i], err);
+    free(next);
+    return status;
 }
 
 void tw_plans_free(tw_description *description)
