@@ -61,6 +61,8 @@ tw_status tw_intent_check(const tw_description *description, uint64_t step,
         return tw_fail(err, TW_MISMATCH,
                        "a call for step %" PRIu64 " reached a job at step %" PRIu64, intent->step,
                        step);
+    if (intent->step > INT64_MAX)
+        return tw_fail(err, TW_INVALID, "step %" PRIu64 " is past the limit of 2^63", intent->step);
     if (intent->tensor_count != tensor_count)
         return tw_fail(err, TW_MISMATCH, "a call for %u tensors reached a job that has %zu",
                        intent->tensor_count, tensor_count);

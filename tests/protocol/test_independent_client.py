@@ -107,6 +107,9 @@ IN_A_JOB = {
     "turn 1 was begun out of order": begun(Worker.begin),
     "the server has lost steps": lambda w: w.begin(turn=9),
     "a call for step 4 reached a job at step 0": lambda w: w.begin({"step": 4}),
+    f"step {2**64 - 1} is past the limit": lambda w: w.begin(
+        {"op": "UPLOAD", "restores_step": True, "step": 2**64 - 1}
+    ),
     "a call for 9 tensors": lambda w: w.begin({"tensor_count": 9}),
     "unknown call 9": lambda w: w.begin({"op": 9}),
     "max_grad_norm is nan": lambda w: w.begin({"max_grad_norm": np.nan}),

@@ -91,3 +91,11 @@ def test_jobs_share_the_memory_limit_and_deleting_one_makes_room(cluster):
     assert "(--max-memory) leaves" in cluster.worker([server], *flags, "--job", "second").failure()
     cluster.start("thinwire", "delete", "--servers", server.address, "--job", "first").output()
     assert cluster.worker([server], *flags, "--job", "second").result()["steps"] == 1
+
+
+def test_the_most_blocks_on_the_most_shards_are_refused_within_a_second(cluster):
+    server = cluster.server("--max-memory", "1G")
+    with Worker(server, "job") as worker:
+        describing({"weight": [2**37]}, 256)(worker)
+        assert "the job needs 8705 MiB on shard 0" in worker.refusal()
+    assert stat_of(server)[0] < 1
