@@ -13,7 +13,7 @@
 #   make test-slow-link    flood 1 Mbit/s links for two minutes; no stream may be dropped
 #   make test-newest-grpc  the network's tests, built against conda-forge's gRPC; needs micromamba
 #   make test-kubernetes  try deploy/ on a real control plane; needs root and micromamba
-#   make test-prometheus  scrape a job with a real Prometheus; needs micromamba
+#   make test-prometheus  scrape a job with a real Prometheus, from Debian's package
 #   make test-huge-tensor  train, store and export a tensor of 2.15 GB; needs 11 GB of memory
 #   make fuzz    fuzz every parser for ten minutes, under ASan and UBSan
 
@@ -64,13 +64,14 @@ PROMETHEUS ?= $(BUILD)/prometheus
 FUZZ_SECONDS ?= 600
 
 .PHONY: test-prometheus test-huge-tensor fuzz
-test-prometheus: build-tests venv $(PROMETHEUS)/bin/prometheus
-	@scripts/install-packages prometheus
-	PATH="$(abspath $(PROMETHEUS))/bin:$$PATH" \
+test-prometheus: build-tests venv $(PROMETHEUS)/usr/bin/promtool
+	PATH="$(abspath $(PROMETHEUS))/usr/bin:$$PATH" \
 	    $(VENV)/bin/python -m pytest tests/metrics/check_prometheus.py
 
-$(PROMETHEUS)/bin/prometheus:
-	micromamba create -y -p $(abspath $(PROMETHEUS)) -c conda-forge prometheus
+# Unpacked, because installing the package would start a service.
+$(PROMETHEUS)/usr/bin/promtool:
+	mkdir -p $(PROMETHEUS)
+	cd $(PROMETHEUS) && apt-get download prometheus && dpkg-deb -x prometheus_*.deb .
 
 test-huge-tensor: build-tests venv
 	$(VENV)/bin/python -m pytest tests/protocol/huge_tensor.py

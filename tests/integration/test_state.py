@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import runpy
 import shutil
 import zlib
 from pathlib import Path
@@ -11,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from grpc_tools import protoc
 
 from harness import BIN, ROOT, Server, addresses, wait_until
 from harness.durable import Shards, contents, driver, export, journal_entries, thinwire
+from harness.wire import pb
 
 # expected.json holds what the workers had when they stopped: the step, and each tensor's CRC-32.
 FIXTURE = ROOT / "tests" / "fixtures" / "state-1"
@@ -49,12 +48,10 @@ def test_format_1_opens_with_the_weights_that_its_workers_had(cluster, shards):
     assert worker.history[step] == checksums
 
 
-def test_the_fixture_holds_every_kind_of_record(tmp_path):
-    assert protoc.main(["", f"-I{ROOT}/proto", f"--python_out={tmp_path}", "thinwire.proto"]) == 0
-    messages = runpy.run_path(str(tmp_path / "thinwire_pb2.py"))
+def test_the_fixture_holds_every_kind_of_record():
     paths = FIXTURE.glob("*/*/journal-*")
     heads = [head for path in paths for _, head in journal_entries(path)]
-    entries = [messages["Message"].FromString(head) for head in heads]
+    entries = [pb.Message.FromString(head) for head in heads]
     kinds = {entry.WhichOneof("kind") for entry in entries}
     assert kinds == {"head", "roster", "opened", "reply", "commit"}
     assert {e.opened.intent.op for e in entries if e.HasField("opened")} == set(range(3))

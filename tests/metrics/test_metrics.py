@@ -7,6 +7,7 @@ import urllib.error
 
 import pytest
 
+from harness import wait_until
 from harness.metrics import METRICS, Page, http_get, metrics_address
 from harness.wire import dense_step, new_job
 
@@ -90,8 +91,8 @@ def test_a_late_rank_and_an_abstainer_are_named(cluster):
     with new_job(server, "job", [2], world_size=2) as (early, late):
         dense_step([early, late], [[0, 0], [0, 0]])
         early.begin(contributors=0, abstainers=[0])
-        while (page := Page(server)).values("awaited") == [0, 0]:
-            assert server.status is None
+        wait_until(lambda: any(Page(server).values("awaited")), "the first Begin")
+        page = Page(server)
         assert (page.values("awaited"), page.value("workers")) == ([0, 1], 2)
         time.sleep(0.2)
         late.begin()
