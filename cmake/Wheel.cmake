@@ -4,7 +4,4 @@
 get_target_property(soversion thinwire SOVERSION)
 set_target_properties(thinwire PROPERTIES VERSION ${soversion})
 
-foreach(program thinwire thinwire-server thinwire-worker)
-  configure_file(packaging/launcher.py launchers/${program} @ONLY)
-  install(PROGRAMS ${PROJECT_BINARY_DIR}/launchers/${program} DESTINATION ${SKBUILD_SCRIPTS_DIR})
-endforeach()
+install(FILES packaging/_thinwire_programs.py DESTINATION ${SKBUILD_PLATLIB_DIR})
