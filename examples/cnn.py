@@ -73,7 +73,7 @@ def main() -> None:
     if rank == 0:
         model.eval()
         with torch.no_grad():
-            logits = torch.cat([model(chunk / 255) for chunk in test_images.split(BATCH)])
+            logits = torch.cat([model(chunk / 255) for chunk in torch.split(test_images, BATCH)])
         test_loss = nn.functional.cross_entropy(logits, test_labels).item()
         accuracy = (logits.argmax(1) == test_labels).float().mean().item()
         print(json.dumps({"test_loss": round(test_loss, 4), "test_accuracy": round(accuracy, 4)}))

@@ -44,7 +44,7 @@ def main() -> None:
     # Each worker draws batches of its own.
     rank = int(os.environ.get("RANK", "0"))
     torch.manual_seed(rank)
-    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL)
     optimizer = thinwire.DistributedOptimizer(
         torch.optim.AdamW(model.parameters(), lr=1e-4),
         model,
@@ -54,7 +54,7 @@ def main() -> None:
 
     @torch.no_grad()
     def test_loss() -> float:
-        model.eval()
+        model.train(False)
         return round(float(model(test, labels=test).loss), 4)
 
     before = test_loss() if rank == 0 else None

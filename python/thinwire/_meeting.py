@@ -16,6 +16,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from thinwire._native import Error
 
@@ -52,7 +53,7 @@ class Meeting:
             group = dist.group.WORLD
         with _store_errors():
             store = self._launcher_store() if group is None else group.get_group_store()
-            self._store = dist.PrefixStore("thinwire", store)
+            self._store = PrefixStore("thinwire", store)
             self.route = self._find_route(store)
 
     def gather(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
@@ -106,7 +107,7 @@ class Meeting:
             time.sleep(_POLL_S)
         return result
 
-    def _launcher_store(self) -> dist.Store:
+    def _launcher_store(self) -> Store:
         host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "").strip()
         if not host or not port:
             raise Error(
@@ -126,10 +127,10 @@ class Meeting:
             f"the store at {host}:{port}",
         )
 
-    def _find_route(self, store: dist.Store) -> Route:
-        while isinstance(store, dist.PrefixStore):
+    def _find_route(self, store: Store) -> Route:
+        while isinstance(store, PrefixStore):
             store = store.underlying_store
-        if isinstance(store, dist.TCPStore):
+        if isinstance(store, TCPStore):
             return self._await_store(store.host, store.port)
         # A store in a file has no machine, so rank 0's stands in. Connecting by UDP sends nothing.
         host = self.gather(socket.gethostname(), lambda hosts: hosts[0])
@@ -141,9 +142,9 @@ class Meeting:
 
 # Kept for good: the others may still be reading, and init_process_group() can share it later.
 @functools.cache
-def _open_store(host: str, port: int, hosting: bool, _pid: int) -> dist.Store:
+def _open_store(host: str, port: int, hosting: bool, _pid: int) -> Store:
     timeout = timedelta(seconds=_STORE_TIMEOUT_S)
-    return dist.TCPStore(
+    return TCPStore(
         host, port, is_master=hosting, timeout=timeout, wait_for_workers=False, multi_tenant=True
     )
 
