@@ -269,6 +269,7 @@ static void run_job(const sim_job *job, unsigned faults, unsigned kinds)
     /* What was answered must be on the disks, so the audit is of servers that have crashed. */
     stop_everything();
     plan.next_fault_us = NEVER;
+    world.now_us = tw_max(world.now_us, plan.calm_from_us);
     for (unsigned shard = 0; shard < job->shards && !*world.violation; shard++)
         start_server(shard);
     if (!*world.violation)
