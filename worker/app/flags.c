@@ -44,7 +44,9 @@ static const struct argp_option OPTIONS[] = {
     {"job", JOB, "NAME", 0, "The job's name (default: THINWIRE_JOB, else 'default')", 1},
     {"resume", RESUME, NULL, 0, "Join the job if it is under way (or set THINWIRE_RESUME=1)", 1},
     {"rank", RANK, "R", 0, "This worker's number (default: the launcher's, else 0)", 1},
-    {"world-size", WORLD_SIZE, "N", 0, "The number of workers (default: the launcher's, else 1)",
+    {"world-size", WORLD_SIZE, "N", 0,
+     "The number of workers (default: the launcher's, else 1). With --rank too, the launcher's "
+     "variables are ignored, and this worker is a node of its own",
      1},
     {"min-workers", MIN_WORKERS, "N", 0, "Go on while this many are left (default: all)", 1},
     {"grace", GRACE, "SECONDS", 0, "Wait this long for a lost worker (default: 10)", 1},
