@@ -264,6 +264,7 @@ tw_status tw_call_step(tw_client *client, const tw_step *step, tw_error *err)
     tw_meter *meter = &client->meter;
     tw_stats *stats = &client->stats;
     TW_TRY(tw_declared_check_complete(client, err));
+    client->restores_step = false;
 
     uint64_t sent = channel->sent_bytes, received = channel->received_bytes;
     uint64_t waited_us = meter->total_us[TW_PHASE_WAIT];

@@ -130,6 +130,7 @@ tw_status tw_catch_up(tw_client *client, tw_error *err)
     if (!is_left_out(client))
         return TW_OK;
     uint64_t step = client->replica->step;
+    client->restores_step &= client->edited;
     TW_TRY(close_gap(client, true, err));
     client->stats.rejoins++;
     if (client->config.local_rank == 0)

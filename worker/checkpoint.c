@@ -139,10 +139,10 @@ static tw_status load(tw_client *client, const void *arguments, tw_error *err)
                            block->weight_bytes);
         error += block->weight_bytes;
     }
-    if (changed) {
-        client->edited = client->restores_step = true;
-        client->restored_step = saved.step;
-    }
+    client->edited |= changed;
+    /* Also if nothing changed here: another worker may upload, and have loaded another step. */
+    client->restores_step = true;
+    client->restored_step = saved.step;
     return tw_batch_sync(&replica->batch, err);
 }
 

@@ -42,8 +42,8 @@ struct tw_client {
     bool contributed;    /* since it last joined */
     float last_scale;    /* that it committed for the turn before; 0 if none */
 
-    /* Changed by the caller, and not yet uploaded. */
-    bool edited, restores_step;
+    bool edited;        /* by the caller, and not yet uploaded */
+    bool restores_step; /* a checkpoint was loaded since the last step or upload */
     uint64_t restored_step;
 
     tw_compressor compressor;

@@ -64,8 +64,9 @@ def test_a_disputed_step_changes_nothing(cluster, kind):
     exact = ["--compression", "none"]  # error buffers would be lost with their workers
     check_disagreement(cluster, servers, *STEP_CASES[kind], flags=exact)
     undisturbed = correct_run(cluster, servers, *exact, "--job", "another")
-    # The job took no step, so its name is free again.
-    assert correct_run(cluster, servers, *exact) == undisturbed
+    # A job that took no step gives up its name. Only the schedules part later.
+    again = ["--resume"] if kind == "schedule" else []
+    assert correct_run(cluster, servers, *exact, *again) == undisturbed
 
 
 def test_servers_in_another_order_are_named_to_every_worker(cluster):

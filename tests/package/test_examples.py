@@ -1,4 +1,4 @@
-"""The examples, for a few steps. test_install.py also runs cnn.py by itself."""
+"""The examples, for a few steps. test_wheel.py also runs cnn.py by itself."""
 
 from harness import ROOT
 
