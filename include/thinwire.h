@@ -164,7 +164,8 @@ TW_API tw_status tw_client_upload(tw_client *client, tw_error *err);
 /* Tells the job that this worker is done, so that the others go on without it. */
 TW_API tw_status tw_client_finish(tw_client *client, tw_error *err);
 
-/* Orders all later device work on this cudaStream_t. The default is the legacy default stream. */
+/* Orders all later device work on this cudaStream_t. The default is the legacy default stream,
+ * which also stands in for cudaStreamPerThread. */
 TW_API void tw_client_use_stream(tw_client *client, void *stream);
 
 typedef struct {

@@ -77,6 +77,10 @@ void *tw_gpu_scratch(tw_gpu *gpu, size_t bytes)
 static void gpu_use_stream(tw_device *device, void *stream)
 {
     tw_gpu *gpu = tw_gpu_of(device);
+    /* NCCL launches from a thread of its own, where this handle would mean another stream. The
+     * legacy stream is ordered with those of all threads. */
+    if (stream == cudaStreamPerThread)
+        stream = NULL;
     if (stream == gpu->stream)
         return;
     void *caller = tw_gpu_enter(gpu);

@@ -3,6 +3,7 @@
 import array
 import ctypes
 import os
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -76,6 +77,9 @@ class Client:
         self._pid = os.getpid()
         self._tensors: list[torch.Tensor] = []
         self._handle = ctypes.c_void_p()
+        self._may_have_grown = False
+        start_step = re.search(r"start_step=(\d+)", compression or "")
+        self._start_step = int(start_step[1]) if start_step else 0
         options = _native.Options(
             servers=_text(servers),
             job=_text(job),
@@ -192,6 +196,7 @@ class Client:
         self._call(self._library.tw_group_set, group, option.encode(), value)
 
     def join(self) -> None:
+        self._may_have_grown = True
         self._wait_for(self._library.tw_client_join)
 
     def step(
@@ -203,6 +208,10 @@ class Client:
 
     def step_at(self, addresses: list[int], loss_scale: float = 1, abstain: bool = False) -> None:
         """As step(), with the gradients' addresses, or 0."""
+        # These steps allocate, and cannot use the freed activations in PyTorch's cache.
+        if self._may_have_grown or 0 < self._start_step == self.stats()["step"]:
+            torch.cuda.empty_cache()
+            self._may_have_grown = False
         pointers = array.array("Q", addresses)
         step = _native.Step(
             grads=pointers.buffer_info()[0],

@@ -17,7 +17,7 @@ static tw_backend *open_gpu(uint32_t local_rank)
     tw_backend_open_fn *entry;
     memcpy(&entry, &symbol, sizeof entry);
     tw_backend *backend = NULL;
-    assert_ok(entry(local_rank, &backend, &err));
+    assert_ok(entry(local_rank, 1, &backend, &err));
     return backend;
 }
 

@@ -128,6 +128,14 @@ def test_without_a_gpu_cuda_says_why_and_auto_falls_back(cluster, emulated):
     assert f"on cpu ({why})" in flexible.stderr
 
 
+def test_a_node_with_too_few_gpus_falls_back(cluster, emulated):
+    launcher = [BIN / "thinwire", "run", "--workers", 3, "--per-node", 3, "--"]
+    env = emulated | {"TW_EMULATOR_DEVICES": 2}
+    run = cluster.start(*launcher, "thinwire-worker", *SYNTHETIC, env=env)
+    run.output()
+    assert run.stderr.count("on cpu (a node of 3 workers needs as many GPUs, and has 2)") == 3
+
+
 def test_auto_takes_a_gpu(cluster, emulated):
     worker = cluster.worker(cluster.servers(1), *SYNTHETIC, env=emulated)
     worker.result()

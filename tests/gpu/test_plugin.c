@@ -144,6 +144,10 @@ static void work_follows_the_callers_stream_and_waits_for_no_other(void **state)
     assert_ok(device->ops->sync(device, &err));
     assert_memory_equal(host, ((float[]){7, 14}), sizeof host);
 
+    device->ops->use_stream(device, cudaStreamPerThread);
+    assert_null(device->ops->enter_stream(device));
+    device->ops->leave_stream(device);
+
     released = true;
     cudaStreamDestroy(second);
     device->ops->free(device, array);

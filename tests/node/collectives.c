@@ -19,8 +19,11 @@ typedef struct {
     float *got[ARRAYS], *want[ARRAYS], *fetched;
 } bench;
 
-static float value(uint32_t owner, size_t array, size_t i)
+static float value(const bench *b, uint32_t owner, size_t array, size_t i)
 {
+    /* NCCL adds in an order of its own, and sums of these integers are exact in any. */
+    if (b->gpu)
+        return (float)(tw_mix((uint64_t)owner * ARRAYS + array, i) >> 48);
     /* Of unlike sizes, so that the order of a sum shows in its rounding. */
     return tw_mix_uniform((uint64_t)owner * ARRAYS + array, i) / (float)(3 + owner + array);
 }
@@ -44,7 +47,7 @@ static void fill(bench *b, size_t arrays, size_t count)
     b->floats = GUARD + count + GUARD;
     for (size_t k = 0; k < arrays; k++) {
         for (size_t i = 0; i < b->floats; i++)
-            b->want[k][i] = value(b->me, k, i);
+            b->want[k][i] = value(b, b->me, k, i);
         move(b, b->got[k], b->want[k], false, NULL);
     }
 }
@@ -66,7 +69,7 @@ static float sum_at(const bench *b, size_t inputs, size_t i)
     for (uint32_t m = 0; m < b->size; m++) {
         float own = 0;
         for (size_t k = 0; k < inputs; k++)
-            own += value(m, k, i);
+            own += value(b, m, k, i);
         sum += own;
     }
     return sum;
@@ -78,7 +81,7 @@ static tw_status check_broadcast(bench *b, size_t count, tw_error *err)
     fill(b, 1, count);
     TW_TRY(tw_node_broadcast(b->node, b->place, b->got[0] + GUARD, count * 4, root, err));
     for (size_t i = GUARD; i < GUARD + count; i++)
-        b->want[0][i] = value(root, 0, i);
+        b->want[0][i] = value(b, root, 0, i);
     return compare(b, 1, "broadcast", err);
 }
 
@@ -87,7 +90,7 @@ static tw_status check_all_gather(bench *b, size_t share, tw_error *err)
     fill(b, 1, share * b->size);
     TW_TRY(tw_node_all_gather(b->node, b->place, b->got[0] + GUARD, share * 4, err));
     for (size_t i = 0; i < share * b->size; i++)
-        b->want[0][GUARD + i] = value((uint32_t)(i / share), 0, GUARD + i);
+        b->want[0][GUARD + i] = value(b, (uint32_t)(i / share), 0, GUARD + i);
     return compare(b, 1, "all-gather", err);
 }
 

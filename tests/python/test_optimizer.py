@@ -332,3 +332,22 @@ def test_cuda_model_on_a_side_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         got = run(lambda model: wrap(model, sgd, None))
         assert_close(got, run(lambda model: sgd(model.parameters())), 1e-3)
+
+
+def test_pytorchs_gpu_cache_is_emptied_only_before_steps_that_allocate(monkeypatch):
+    def work(_rank):
+        model = nn.Linear(64, 64)
+        inner = torch.optim.AdamW([model.weight])
+        opt = thinwire.DistributedOptimizer(
+            inner, model, compression=thinwire.PowerSGD(rank=2, start_step=2)
+        )
+        emptied = []
+        monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(opt.global_step))
+        for step in range(6):
+            if step == 4:
+                opt.add_param_group({"params": [model.bias]})
+            model(torch.ones(64)).sum().backward()
+            opt.step()
+        return emptied
+
+    assert run_workers(1, work) == [[0, 2, 4]]

@@ -49,7 +49,8 @@ tw_status tw_backend_open_cpu(unsigned threads, tw_backend **backend, tw_error *
 
 /* Opens the GPU of a node's worker number `local_rank`, by calling TW_BACKEND_ENTRY in the plugin
  * TW_BACKEND_PLUGIN, which lies beside libthinwire. */
-typedef tw_status tw_backend_open_fn(uint32_t local_rank, tw_backend **backend, tw_error *err);
+typedef tw_status tw_backend_open_fn(uint32_t local_rank, uint32_t local_size, tw_backend **backend,
+                                     tw_error *err);
 tw_backend_open_fn tw_backend_open_cuda;
 
 #define TW_BACKEND_PLUGIN "libthinwire-worker-cuda.so"

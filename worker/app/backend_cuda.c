@@ -7,7 +7,8 @@
 
 #include "worker/app/backend.h"
 
-tw_status tw_backend_open_cuda(uint32_t local_rank, tw_backend **backend, tw_error *err)
+tw_status tw_backend_open_cuda(uint32_t local_rank, uint32_t local_size, tw_backend **backend,
+                               tw_error *err)
 {
     Dl_info library; /* the version string lies in libthinwire */
     if (!dladdr(tw_version(), &library))
@@ -25,5 +26,5 @@ tw_status tw_backend_open_cuda(uint32_t local_rank, tw_backend **backend, tw_err
         return tw_fail(err, TW_UNAVAILABLE, "%s", dlerror());
     tw_backend_open_fn *entry;
     memcpy(&entry, &symbol, sizeof entry);
-    return entry(local_rank, backend, err);
+    return entry(local_rank, local_size, backend, err);
 }

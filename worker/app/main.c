@@ -47,7 +47,8 @@ static tw_status configure(worker *self, tw_error *err)
 static tw_status move_to_gpu(worker *self, tw_error *err)
 {
     tw_backend *backend;
-    TW_TRY(tw_backend_open_cuda(tw_train_stats(self->client).local_rank, &backend, err));
+    tw_stats place = tw_train_stats(self->client);
+    TW_TRY(tw_backend_open_cuda(place.local_rank, place.local_size, &backend, err));
 
     tw_client *client;
     tw_options options = self->flags.client;

@@ -32,6 +32,7 @@ struct cudaDeviceProp {
 };
 
 typedef struct CUstream_st *cudaStream_t;
+#define cudaStreamPerThread ((cudaStream_t)0x2) /* the emulator cannot run it */
 typedef struct CUevent_st *cudaEvent_t;
 
 #ifdef __cplusplus

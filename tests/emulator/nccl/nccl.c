@@ -111,13 +111,15 @@ static bool has_fault(const char *name)
 
 /* ---- In the stream ---- */
 
+/* As in a ring, each stretch of the sum starts at another rank. */
 static void add_up(const collective *c, size_t first)
 {
     float *out = c->receive;
     for (size_t i = 0; i < c->signature.count; i++) {
         out[i] = 0;
-        for (int r = 0; r < c->comm->size; r++)
-            out[i] += c->comm->boxes[r].sent[c->number % 2][first + i];
+        size_t size = (size_t)c->comm->size, start = (first + i) / 64;
+        for (size_t r = start; r < start + size; r++)
+            out[i] += c->comm->boxes[r % size].sent[c->number % 2][first + i];
     }
 }
 

@@ -184,14 +184,19 @@ static void sum_rows(tw_backend *backend, float *out, const float *x, uint32_t r
     for_each_index(backend, cols, sum_rows_kernel, out, x, rows);
 }
 
-tw_status tw_backend_plugin_open(uint32_t local_rank, tw_backend **backend, tw_error *err)
+tw_status tw_backend_plugin_open(uint32_t local_rank, uint32_t local_size, tw_backend **backend,
+                                 tw_error *err)
 {
     static const tw_backend_ops ops = {destroy,  alloc_array, free_array, upload,  download,
                                        multiply, activate,    mask,       sum_rows};
     int count = 0;
     TW_TRY(tw_gpu_count(&count, err));
-    TW_TRY(load_cublas(err));
     /* A launcher that shows each worker only its own GPU numbers that one 0. */
+    const bool shown_its_own = count == 1 && getenv("CUDA_VISIBLE_DEVICES");
+    if (local_size > (uint32_t)count && !shown_its_own)
+        return tw_fail(err, TW_UNAVAILABLE, "a node of %u workers needs as many GPUs, and has %d",
+                       local_size, count);
+    TW_TRY(load_cublas(err));
     const int ordinal = (int)(local_rank % count);
 
     auto *self = static_cast<gpu_backend *>(calloc(1, sizeof(gpu_backend)));
