@@ -10,6 +10,8 @@ static const uint64_t MATRIX_BLOCK_ELEMENTS = 16 << 20;
 static const uint64_t PLAIN_BLOCK_BYTES = 512 << 10;
 /* A longer row would leave a block too few rows to be worth compressing. */
 static const uint64_t LONG_ROW_ELEMENTS = 64 << 10;
+/* A thin matrix that is smaller costs too few bytes to give up its exact gradient. */
+static const uint64_t LEAST_THIN_ELEMENTS = 16 << 10;
 
 typedef struct {
     tw_description *description;
@@ -19,6 +21,13 @@ typedef struct {
 typedef struct {
     uint64_t rows, cols;
 } matrix;
+
+/* A matrix as nearly equal row blocks. */
+typedef struct {
+    matrix view;
+    uint64_t blocks;
+    uint32_t rank;
+} banding;
 
 /* ---- Cutting: the result does not depend on the number of shards ---- */
 
@@ -42,17 +51,29 @@ static matrix as_square(uint64_t count)
     return (matrix){side, side};
 }
 
-/* The number of row blocks, or 0 if compression would not halve their bytes. */
-static uint64_t count_row_blocks(const tw_pb_settings *settings, matrix view)
+/* A side that is no longer than the rank is kept whole, and int8 still saves most of the bytes. */
+static uint32_t rank_for(const tw_pb_settings *settings, uint64_t rows, uint64_t cols)
 {
-    uint32_t rank = settings->rank;
-    tw_wire wire = tw_settings_wire(settings);
-    if (rank == 0 || view.cols <= rank || view.cols > MATRIX_BLOCK_ELEMENTS)
-        return 0;
+    uint64_t short_side = tw_min(rows, cols);
+    if (short_side > settings->rank)
+        return settings->rank;
+    bool is_worth_it = short_side > 1 && rows * cols >= LEAST_THIN_ELEMENTS &&
+                       tw_max(rows, cols) <= LONG_ROW_ELEMENTS;
+    return is_worth_it ? (uint32_t)short_side : 0;
+}
+
+/* No blocks if compression would not halve their bytes. */
+static banding band(const tw_pb_settings *settings, matrix view)
+{
+    if (settings->rank == 0 || view.cols == 0 || view.cols > MATRIX_BLOCK_ELEMENTS)
+        return (banding){0};
     uint64_t blocks = tw_div_up(view.rows, MATRIX_BLOCK_ELEMENTS / view.cols);
     uint64_t rows = view.rows / blocks;
+    uint32_t rank = rank_for(settings, rows, view.cols);
+    tw_wire wire = tw_settings_wire(settings);
     uint64_t bytes = tw_wire_bytes(wire, rows, rank) + tw_wire_bytes(wire, view.cols, rank);
-    return rows > rank && 2 * bytes < sizeof(float) * rows * view.cols ? blocks : 0;
+    bool halves = rank > 0 && 2 * bytes < sizeof(float) * rows * view.cols;
+    return (banding){view, halves ? blocks : 0, rank};
 }
 
 static uint64_t count_elements(const tw_pb_tensor *tensor)
@@ -74,7 +95,7 @@ uint64_t tw_blocks_at_least(const tw_pb_settings *settings, const tw_pb_tensor *
     if (tensor->flags == 0 && count > 0 && settings->rank > 0) {
         if (settings->batched)
             return count / MATRIX_BLOCK_ELEMENTS;
-        blocks = count_row_blocks(settings, as_matrix(tensor, count, settings->rank));
+        blocks = band(settings, as_matrix(tensor, count, settings->rank)).blocks;
     }
     return blocks ? blocks : tw_div_up(count * plain_item_bytes(tensor), PLAIN_BLOCK_BYTES);
 }
@@ -139,11 +160,13 @@ static tw_status cut_plain(cutter *cut, uint32_t index, tw_error *err)
     return TW_OK;
 }
 
-/* Lays the tensors end to end over `view`, which is cut into `blocks` nearly equal row blocks. */
-static tw_status cut_matrix(cutter *cut, const uint32_t *tensors, size_t tensor_count, matrix view,
-                            uint64_t blocks, tw_error *err)
+/* Lays the tensors end to end over the matrix. */
+static tw_status cut_matrix(cutter *cut, const uint32_t *tensors, size_t tensor_count,
+                            banding bands, tw_error *err)
 {
     tw_description *description = cut->description;
+    matrix view = bands.view;
+    uint64_t blocks = bands.blocks;
     size_t next = 0;
     uint64_t offset = 0;
 
@@ -154,7 +177,7 @@ static tw_status cut_matrix(cutter *cut, const uint32_t *tensors, size_t tensor_
         description->blocks[description->block_count++] = (tw_block){
             .rows = (uint32_t)rows,
             .cols = (uint32_t)view.cols,
-            .rank = description->settings->rank,
+            .rank = bands.rank,
             .group = description->tensors[tensors[0]]->group,
             .weight_bytes = elements * (uint32_t)sizeof(float),
             .is_batched = description->settings->batched,
@@ -184,9 +207,9 @@ static tw_status cut_tensor(cutter *cut, uint32_t index, tw_error *err)
     if (may_compress(description, index) && !description->settings->batched) {
         matrix view = as_matrix(description->tensors[index], description->extents[index].count,
                                 description->settings->rank);
-        uint64_t blocks = count_row_blocks(description->settings, view);
-        if (blocks)
-            return cut_matrix(cut, &index, 1, view, blocks, err);
+        banding bands = band(description->settings, view);
+        if (bands.blocks)
+            return cut_matrix(cut, &index, 1, bands, err);
     }
     return cut_plain(cut, index, err);
 }
@@ -218,10 +241,9 @@ static tw_status cut_batches(cutter *cut, uint32_t first, uint32_t end, tw_error
         uint64_t total = 0;
         for (; stop < count && description->tensors[members[stop]]->group == group; stop++)
             total += description->extents[members[stop]].count;
-        matrix view = as_square(total);
-        uint64_t blocks = count_row_blocks(description->settings, view);
-        if (blocks)
-            status = cut_matrix(cut, members + start, stop - start, view, blocks, err);
+        banding bands = band(description->settings, as_square(total));
+        if (bands.blocks)
+            status = cut_matrix(cut, members + start, stop - start, bands, err);
     }
     free(members);
     return status;
