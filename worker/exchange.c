@@ -14,16 +14,20 @@ static bool holds_factors(const tw_parcel *parcel)
     return parcel->part->form == TW_FORM(LEFT) || parcel->part->form == TW_FORM(BOTH);
 }
 
-/* Taking the shards in turn keeps all links busy from the start. */
+/* Taking the shards in turn keeps all links busy from the start. Each node begins with another,
+ * and ends with its own number: that shard is often on its machine, and needs no wire. */
 static tw_status order_factor_parcels(tw_exchange *self, tw_error *err)
 {
     if (!tw_list_reserve(&self->factor_parcels, &self->factor_room, self->count,
                          sizeof(tw_parcel *)) ||
         !tw_list_reserve(&self->chosen, &self->chosen_room, self->count, sizeof(tw_parcel *)))
         return tw_no_memory(err);
+    const tw_config *config = self->with.links->channel.config;
+    uint32_t node = config->rank / config->local_size;
     for (size_t index = 0, before = SIZE_MAX; self->factor_count != before; index++) {
         before = self->factor_count;
-        for (uint32_t shard = 0; shard < self->with.links->count; shard++) {
+        for (uint32_t i = 1; i <= self->with.links->count; i++) {
+            uint32_t shard = (node + i) % self->with.links->count;
             size_t at = self->lanes[shard].first + index;
             if (at < self->lanes[shard].end && holds_factors(&self->parcels[at]))
                 self->factor_parcels[self->factor_count++] = &self->parcels[at];
