@@ -11,7 +11,7 @@ enum { WIDE_LANES = 8 };
 
 /* Register tiles, for 32 registers. */
 enum {
-    PROJECT_ROWS = 6,
+    PROJECT_ROWS = 8,
     PROJECT_VECTORS = 2,
     BACK_ROWS = 8,
     BACK_VECTORS = 3,

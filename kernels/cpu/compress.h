@@ -8,6 +8,13 @@
 #include "kernels/cpu/flat.h"
 #include "kernels/cpu/walk.h"
 
+/* At a low rank a wide patch would issue most of its prefetches in one burst, so it is made one
+ * cache line wide. The sums keep their order. */
+TW_INLINE bool is_narrow(size_t rank)
+{
+    return TW_LANES == LINE_FLOATS && rank <= 4;
+}
+
 /* ---- p = error q ---- */
 
 typedef struct {
@@ -112,6 +119,9 @@ static void project(const tw_matrix_op *op, tw_tile tile)
 
         pacing whole = pace_for(rows * COLS, g.rank);
         size_t col = tile.col;
+        for (; is_narrow(g.rank) && col + TW_LANES <= end; col += TW_LANES)
+            project_patch(&g, sums, col, 1, TW_LANES, take_ahead(&ahead, rows * TW_LANES),
+                          pace_for(rows * TW_LANES, g.rank));
         for (; col + COLS <= end; col += COLS)
             project_patch(&g, sums, col, PROJECT_VECTORS, TW_LANES, take_ahead(&ahead, rows * COLS),
                           whole);
@@ -187,6 +197,9 @@ static void backproject(const tw_matrix_op *op, tw_tile tile)
 
         pacing whole = pace_for(rows * COLS, g.rank);
         size_t col = 0;
+        for (; is_narrow(g.rank) && col + TW_LANES <= tile.cols; col += TW_LANES)
+            backproject_patch(&g, col, 1, TW_LANES, error + take_ahead(&ahead, rows * TW_LANES),
+                              pace_for(rows * TW_LANES, g.rank));
         for (; col + COLS <= tile.cols; col += COLS)
             backproject_patch(&g, col, BACK_VECTORS, TW_LANES,
                               error + take_ahead(&ahead, rows * COLS), whole);
