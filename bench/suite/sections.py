@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from .hosts import Lab, run
 from .results import BIN, CURVES, FAR, FAST, FAST_FAR, LABELS, MODELS, OPEN, ROOT, SLOW, Link, Row
 from .session import RETURN_HEAP, Session
-from .timing import ROUNDS, compare, warmed_up
+from .timing import compare, warmed_up
 
 Rows = Iterator[Row]
 
@@ -24,11 +24,11 @@ def _train(links: list[Link], seconds: float) -> Rows:
 
 
 def links(effort: float) -> Rows:
-    return _train([FAST, SLOW], 2.2 * effort)
+    return _train([FAST, SLOW], 8 * effort)
 
 
 def far(effort: float) -> Rows:
-    return _train([FAR], 1.5 * effort)
+    return _train([FAR], 4 * effort)
 
 
 def _side_by_side(
@@ -40,27 +40,27 @@ def _side_by_side(
 
 def fixed(effort: float) -> Rows:
     methods = ("local", "stock", "tuned", "rank-4")
-    return _side_by_side([("fixed", method) for method in methods], FAST, 1.5 * effort)
+    return _side_by_side([("fixed", method) for method in methods], FAST, 5 * effort)
 
 
 def core(effort: float) -> Rows:
     methods = ("stock", "tuned", "rank-4")
-    return _side_by_side([("square", method) for method in methods], OPEN, 2 * effort, workers=1)
+    return _side_by_side([("square", method) for method in methods], OPEN, 5 * effort, workers=1)
 
 
 def small(effort: float) -> Rows:
     pairs = [("1 big", "thinwire"), ("500 small", "thinwire"), ("500 small", "batched")]
-    return _side_by_side(pairs, OPEN, 1.2 * effort)
+    return _side_by_side(pairs, OPEN, 3 * effort)
 
 
 def growth(effort: float) -> Rows:
-    return _side_by_side([("12M", "thinwire"), ("124M", "thinwire")], OPEN, 3 * effort)
+    return _side_by_side([("12M", "thinwire"), ("124M", "thinwire")], OPEN, 6 * effort)
 
 
 def trips(effort: float) -> Rows:
     """The same steps with and without the delay. The rate is high, so that bytes hardly count."""
     models, methods = ("10 tensors", "200 tensors"), ("thinwire", "one-round", "tuned")
-    for link, seconds in ((FAST, 0.3), (FAST_FAR, 1.5)):
+    for link, seconds in ((FAST, 1), (FAST_FAR, 2)):
         with Lab(link.round_trip_ms) as lab:
             sessions = [Session(lab, model, method) for model in models for method in methods]
             with warmed_up(sessions, steps=10):
@@ -79,7 +79,7 @@ def memory(_effort: float) -> Rows:
 def crowd(effort: float) -> Rows:
     with Lab() as lab:
         shard_host, crowd_host = lab.hosts
-        for _ in range(ROUNDS):
+        for _ in range(3):
             for workers in (8, 64, 256):
                 with contextlib.ExitStack() as cleanup:
                     pid, address = shard_host.start_shard(cleanup)
@@ -110,7 +110,7 @@ def python(effort: float) -> Rows:
 
 
 def durability(effort: float) -> Rows:
-    repeats = max(1, round(effort))
+    repeats = max(1, round(3 * effort))
     yield {"markdown": run(sys.executable, ROOT / "bench/durability.py", "--repeats", repeats)}
 
 

@@ -30,7 +30,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 # For timing: freed tensors stay mapped, so that the next step has no page faults.
 KEEP_HEAP = {_M_TRIM_THRESHOLD: 2**31 - 1, _M_MMAP_MAX: 0, _M_ARENA_MAX: 1}
 # For memory: they go back to the kernel, so that the peak is what was in use.
-RETURN_HEAP = {_M_MMAP_THRESHOLD: 128 * 1024}
+RETURN_HEAP = {_M_MMAP_THRESHOLD: 128 * 1024, _M_TRIM_THRESHOLD: 128 * 1024}
 
 
 def _processor_ms(pid: int) -> float:

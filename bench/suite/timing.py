@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from .results import Link, Row
 from .session import KEEP_HEAP, WARM_UP_STEPS, Session
 
-ROUNDS = 3
+ROUNDS = 12
 
 
 @contextlib.contextmanager
@@ -29,38 +29,36 @@ class _Tally:
     def __init__(self, session: Session, seconds: float) -> None:
         self._session = session
         self._budget_ms = 1000 * seconds
-        self._spent_ms = 0.0
+        self._spent_ms = self._step_ms = 0.0
         self._steps = self._parameters = 0
         self._times: list[float] = []
         self._totals: dict[str, float] = collections.defaultdict(float)
 
     def take_turn(self) -> None:
-        """A turn's first step is left out, as it has cold caches and no step to follow.
+        """A turn's first step is not timed: it has cold caches, and no step to follow.
 
         But if one step uses up half the budget, it is the only one.
         """
-        if self._is_single() or self._spent_ms > self._budget_ms:
-            return
-        before = self._session.counters()
-        accounts = self._session.run(1)
-        first_ms = max(account["ms"][0] for account in accounts)
-        self._spent_ms += first_ms
-        if self._times or first_ms < self._budget_ms / 2:
-            count = max(2, round(self._budget_ms / ROUNDS / first_ms) - 1)
-            before = self._session.counters()
-            accounts = self._session.run(count)
-            self._spent_ms += sum(accounts[0]["ms"])
+        if not self._step_ms:
+            before, accounts = self._session.counters(), self._session.run(1)
+            self._step_ms = max(account["ms"][0] for account in accounts)
+            if self._step_ms >= self._budget_ms / 2:
+                self._add(before, accounts, untimed=0)
+                self._spent_ms = self._budget_ms
+        if self._spent_ms < self._budget_ms:
+            count = max(3, round(self._budget_ms / ROUNDS / self._step_ms))
+            self._add(self._session.counters(), self._session.run(count), untimed=1)
+
+    def _add(self, before: dict[str, float], accounts: list[Row], untimed: int) -> None:
         for name, value in self._session.counters().items():
             self._totals[name] += value - before[name]
         for account in accounts:
-            self._times += account["ms"]
+            self._times += account["ms"][untimed:]
             for phase, ms in account["phases"].items():
                 self._totals[phase] += ms / len(accounts)
+        self._spent_ms += sum(accounts[0]["ms"])
         self._steps += len(accounts[0]["ms"])
         self._parameters = accounts[0]["parameters"]
-
-    def _is_single(self) -> bool:
-        return self._steps == 1
 
     def row(self) -> Row:
         return {
