@@ -1,5 +1,6 @@
 #include "base/buffer.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <sanitizer/asan_interface.h>
 #include <stdatomic.h>
@@ -96,4 +97,11 @@ void tw_buffer_trim(void)
             tw_array_free(item);
         }
     }
+}
+
+void tw_buffer_drain(void)
+{
+    tw_buffer_trim();
+    tw_buffer_trim();
+    malloc_trim(0);
 }

@@ -23,3 +23,6 @@ static inline size_t tw_buffer_size(const tw_buffer *buffer)
 {
     return buffer ? buffer->size : 0;
 }
+
+/* Frees all idle buffers, and what the heap has free, as after an upload of the whole model. */
+void tw_buffer_drain(void);

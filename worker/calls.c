@@ -63,9 +63,7 @@ static tw_status upload(tw_client *client, size_t first_block, tw_error *err)
         intent.step = client->restored_step;
     TW_TRY(take_plain_turn(client, &intent, err));
     client->edited = client->restores_step = false;
-    /* An upload's buffers are as large as the model, and no step will use them. */
-    tw_buffer_trim();
-    tw_buffer_trim();
+    tw_buffer_drain();
     return TW_OK;
 }
 

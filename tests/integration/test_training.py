@@ -155,3 +155,11 @@ def test_a_flag_can_give_the_size_while_the_launcher_gives_the_rank(cluster):
     servers = {"THINWIRE_SERVERS": addresses(cluster.servers(1))}
     workers = [cluster.start(*command, env=servers | {"JOB_COMPLETION_INDEX": i}) for i in (0, 1)]
     assert [worker.result()["rank"] for worker in workers] == [0, 1]
+
+
+def test_a_shard_never_holds_the_upload_beside_the_optimizers_state(cluster):
+    [server] = cluster.servers(1)
+    model, model_bytes = ",".join(48 * ["1024x1024"]), 48 * 4 * 2**20
+    cluster.worker([server], "--model", f"synthetic:{model}", "--steps", 3).result()
+    peak_kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]
+    assert 3 * model_bytes < 1024 * int(peak_kib) < 3.5 * model_bytes
