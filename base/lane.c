@@ -11,6 +11,7 @@ struct tw_lane {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     bool stopping;
+    atomic_bool patient;
     /* One list: the tasks before `due` have run. */
     tw_task *oldest, *due, *newest;
 };
@@ -19,8 +20,7 @@ static void *run_tasks(void *context)
 {
     tw_lane *lane = context;
 
-    /* A batch thread keeps its fair share, but never takes the core from the thread that woke it.
-     */
+    tw_thread_be_patient(&lane->patient);
     if (lane->config.yielding)
         pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
 
@@ -31,6 +31,7 @@ static void *run_tasks(void *context)
             pthread_cond_wait(&lane->changed, &lane->lock);
             continue;
         }
+        atomic_store(&lane->patient, task->patient && !task->next);
         pthread_mutex_unlock(&lane->lock);
         task->run(task);
         pthread_mutex_lock(&lane->lock);
@@ -93,6 +94,7 @@ void tw_lane_post(tw_lane *lane, tw_task *task)
     lane->newest = task;
     if (!lane->due)
         lane->due = task;
+    atomic_store(&lane->patient, false);
     pthread_mutex_unlock(&lane->lock);
     pthread_cond_broadcast(&lane->changed);
 }

@@ -9,12 +9,13 @@ typedef struct tw_lane tw_lane;
  * being posted and being collected. */
 typedef struct tw_task {
     void (*run)(struct tw_task *task);
+    bool patient; /* runs in the core's idle moments, until another task is posted behind it */
     struct tw_task *next;
 } tw_task;
 
 typedef struct {
     const char *name;            /* of the thread */
-    bool yielding;               /* let other threads have the processor first */
+    bool yielding;               /* never take the core from the thread that posts */
     void (*wake)(void *context); /* optional; called on the lane's thread after each task */
     void *context;
 } tw_lane_config;

@@ -6,11 +6,21 @@
 
 #include "base/mix.h"
 
-uint64_t tw_now_us(void)
+static uint64_t read_us(clockid_t clock)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return ((uint64_t)now.tv_sec + 1) * 1000000 + (uint64_t)now.tv_nsec / 1000;
+    clock_gettime(clock, &now);
+    return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+}
+
+uint64_t tw_now_us(void)
+{
+    return read_us(CLOCK_MONOTONIC) + 1000000;
+}
+
+uint64_t tw_busy_us(void)
+{
+    return read_us(CLOCK_THREAD_CPUTIME_ID);
 }
 
 uint64_t tw_random_u64(void)

@@ -18,6 +18,7 @@ struct tw_applier {
     /* The lane's own. */
     tw_replica *replica;
     tw_probe probe;
+    bool follows_upload;
 };
 
 /* A one-round shard closes rounds against the warm start, so it keeps that ready. */
@@ -49,9 +50,14 @@ static tw_status apply_turn(tw_applier *self, tw_chore *chore, tw_error *err)
     for (size_t i = 0; i < chore->witness_count; i++)
         judge(self, chore, &chore->witnesses[i]);
 
-    uint64_t start_us = tw_now_us();
+    /* The ledger has now let go of the upload, and this turn may allocate the optimizer's state. */
+    if (self->follows_upload)
+        tw_buffer_drain();
+    self->follows_upload = tw_turn_opened(&chore->turn)->intent->op == TW_OP(UPLOAD);
+
+    uint64_t start_us = tw_busy_us();
     TW_TRY(tw_replica_replay(self->replica, &chore->turn, err));
-    chore->took_us = tw_now_us() - start_us;
+    chore->took_us = tw_busy_us() - start_us;
     return prepare(self->replica, err);
 }
 

@@ -51,6 +51,8 @@ tw_status tw_chores_close_turn(tw_job *job, tw_error *err)
         return tw_no_memory(err);
     job->open_chore = NULL;
     chore->after_records = job->records;
+    /* A worker on this core comes first, unless the next turn cannot open without this. */
+    chore->task.patient = !job->rounds.ledger.description->settings->one_round;
     enqueue(&job->turns, chore);
     return tw_turn_copy(&chore->turn, &job->rounds.ledger.previous, err);
 }

@@ -37,6 +37,11 @@ uint64_t tw_now_us(void)
     return stage.now_us + 1000000;
 }
 
+uint64_t tw_busy_us(void)
+{
+    return tw_now_us();
+}
+
 uint64_t tw_random_u64(void)
 {
     return 7;

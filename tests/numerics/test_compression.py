@@ -150,6 +150,20 @@ def test_what_is_delivered_plus_the_errors_is_what_was_given(
     assert 2 * tolerance < relative_error(delivered, given) < 0.5
 
 
+@pytest.mark.parametrize("one_round", [0, 1])
+def test_a_large_thin_matrix_loses_only_the_rounding_of_int8(new_job, one_round):
+    shapes = [(10, 2048), (4096, 4), (10, 256)]
+    gradients = random_steps(2, 5, shapes)
+    results = reduce_steps(new_job(2), gradients, compression=f"powersgd:one_round={one_round}")
+    for step, delivered in enumerate(results[0][0]):
+        wide, tall, small = (
+            relative_error(got, mean_of(gradients, step, n)) for n, got in enumerate(delivered)
+        )
+        assert 1e-3 < wide < 0.03
+        assert 1e-3 < tall < 0.03
+        assert small < 1e-6
+
+
 def test_only_a_warm_start_remembers_earlier_gradients(new_job):
     def last_of(history, warm_start):
         gradients = [[[normal((40, 56), history)], [normal((40, 56), 9)]]]

@@ -15,6 +15,11 @@ enum { STACK_BYTES = 512 << 10 };
 sim_world world;
 static ucontext_t scheduler;
 
+uint64_t tw_busy_us(void)
+{
+    return tw_now_us();
+}
+
 uint64_t tw_now_us(void)
 {
     return world.now_us;
