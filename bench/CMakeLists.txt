@@ -12,5 +12,5 @@ target_link_libraries(bench-crowd PRIVATE thinwire tw_base)
 
 # What `make bench` runs.
 add_custom_target(bench-programs)
-add_dependencies(bench-programs bench-crowd bench-delay bench-kernels thinwire-cli thinwire-server
-                 thinwire-worker)
+add_dependencies(bench-programs bench-crowd bench-delay bench-kernels bench-net thinwire-cli
+                 thinwire-server thinwire-worker)

@@ -104,6 +104,10 @@ def kernels(_effort: float) -> Rows:
     yield {"markdown": run(BIN / "bench-kernels")}
 
 
+def net(_effort: float) -> Rows:
+    yield {"markdown": run(BIN / "bench-net")}
+
+
 def python(effort: float) -> Rows:
     steps = max(2, round(20 * effort))
     yield {"markdown": run(sys.executable, ROOT / "bench/python_overhead.py", "--steps", steps)}
@@ -119,6 +123,6 @@ SECTIONS: dict[str, Callable[[float], Rows]] = {
     section.__name__: section
     for section in (
         *(links, fixed, core, trips, far, small, growth, crowd),
-        *(kernels, python, durability, memory, curves),
+        *(kernels, net, python, durability, memory, curves),
     )
 }

@@ -196,5 +196,5 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "small": lambda results: _steps(results.rows("small")),
     "model-check": model_check,
     "projection": projection,
-    **{section: _printed(section) for section in ("python", "durability", "kernels")},
+    **{section: _printed(section) for section in ("python", "durability", "net", "kernels")},
 }
