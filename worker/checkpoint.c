@@ -104,6 +104,18 @@ static tw_status read_header(const blob *data, header *saved, tw_error *err)
     return TW_OK;
 }
 
+/* A frozen block was saved as zeros, and needs no memory now either. */
+static tw_status load_error(tw_client *client, size_t id, const uint8_t *error, tw_error *err)
+{
+    tw_replica *replica = client->replica;
+    size_t bytes = replica->description->blocks[id].weight_bytes;
+    if (error[0] == 0 && memcmp(error, error + 1, bytes - 1) == 0)
+        return TW_OK;
+    TW_TRY(tw_compressor_need_error(&client->compressor, replica, id, err));
+    tw_batch_to_device(&replica->batch, client->compressor.blocks[id].error, error, bytes);
+    return tw_batch_sync(&replica->batch, err);
+}
+
 static tw_status load(tw_client *client, const void *arguments, tw_error *err)
 {
     const blob *data = arguments;
@@ -117,8 +129,6 @@ static tw_status load(tw_client *client, const void *arguments, tw_error *err)
     bool is_ours = fits && saved.rank == own.rank && saved.world_size == own.world_size &&
                    saved.error_bytes == own.error_bytes && own.error_bytes > 0;
     tw_compressor_reset(&client->compressor);
-    if (is_ours)
-        TW_TRY(tw_compressor_reserve(&client->compressor, replica, err));
 
     /* The errors are this worker's alone. Only a change to what the job shares needs an upload,
      * which a worker that joins late could not make. */
@@ -135,15 +145,14 @@ static tw_status load(tw_client *client, const void *arguments, tw_error *err)
         basis += basis_bytes;
         if (!is_ours)
             continue;
-        tw_batch_to_device(&replica->batch, client->compressor.blocks[id].error, error,
-                           block->weight_bytes);
+        TW_TRY(load_error(client, id, error, err));
         error += block->weight_bytes;
     }
     client->edited |= changed;
     /* Also if nothing changed here: another worker may upload, and have loaded another step. */
     client->restores_step = true;
     client->restored_step = saved.step;
-    return tw_batch_sync(&replica->batch, err);
+    return TW_OK;
 }
 
 tw_status tw_compressor_save(tw_client *client, void *bytes, size_t size, tw_error *err)

@@ -31,6 +31,7 @@ void tw_compressor_reset(tw_compressor *compressor)
     free_arena(compressor, &compressor->negated);
     free(compressor->blocks);
     free(compressor->flags);
+    free(compressor->ids);
     *compressor = (tw_compressor){.node = compressor->node, .leads = compressor->leads};
 }
 
@@ -54,25 +55,36 @@ static tw_status need_arena(tw_compressor *self, tw_factor_arena *arena, size_t 
     return TW_OK;
 }
 
-tw_status tw_compressor_reserve(tw_compressor *compressor, tw_replica *replica, tw_error *err)
+tw_status tw_compressor_need_error(tw_compressor *compressor, tw_replica *replica, size_t id,
+                                   tw_error *err)
+{
+    const tw_block *block = &replica->description->blocks[id];
+    compressor->device = replica->config.device;
+    if (!tw_list_reserve(&compressor->blocks, &compressor->block_room, id + 1,
+                         sizeof *compressor->blocks))
+        return tw_no_memory(err);
+    if (block->is_batched)
+        TW_TRY(need_array(compressor, &compressor->blocks[id].gathered, tw_block_elements(block),
+                          err));
+    return need_array(compressor, &compressor->blocks[id].error, tw_block_elements(block), err);
+}
+
+tw_status tw_compressor_reserve(tw_compressor *compressor, tw_replica *replica,
+                                const tw_gradients *gradients, tw_error *err)
 {
     const tw_description *description = replica->description;
+    size_t count = description->block_count;
     compressor->device = replica->config.device;
-    if (!tw_list_reserve(&compressor->blocks, &compressor->block_room, description->block_count,
+    if (!tw_list_reserve(&compressor->blocks, &compressor->block_room, count,
                          sizeof *compressor->blocks) ||
-        !tw_list_reserve(&compressor->flags, &compressor->flag_room, description->block_count,
+        !tw_list_reserve(&compressor->ids, &compressor->id_room, count, sizeof *compressor->ids) ||
+        !tw_list_reserve(&compressor->flags, &compressor->flag_room, count,
                          sizeof *compressor->flags))
         return tw_no_memory(err);
 
-    for (size_t id = 0; id < description->block_count; id++) {
-        const tw_block *block = &description->blocks[id];
-        if (block->rank)
-            TW_TRY(need_array(compressor, &compressor->blocks[id].error, tw_block_elements(block),
-                              err));
-        if (block->is_batched)
-            TW_TRY(need_array(compressor, &compressor->blocks[id].gathered,
-                              tw_block_elements(block), err));
-    }
+    for (uint32_t id = 0; id < count; id++)
+        if (description->blocks[id].rank && tw_gradients_cover(gradients, description, id))
+            TW_TRY(tw_compressor_need_error(compressor, replica, id, err));
     if (!compressor->node)
         return TW_OK;
     size_t p_count = replica->p_arena.count, q_count = replica->q_arena.count;
@@ -157,6 +169,14 @@ static tw_form push_form(const tw_parcel *parcel)
     return parcel->stage == TW_AWAITS_SECOND ? TW_FORM(RIGHT) : parcel->part->form;
 }
 
+/* A block that has never had a gradient here, such as a frozen one, has no error either. It is
+ * left out of the pushes, which the shard counts as zero. */
+static bool is_idle(const pass *self, uint32_t id)
+{
+    return !self->compressor->blocks[id].error;
+}
+
+/* Visits those that are not idle. */
 static void for_each_block(const pass *self, void (*visit)(const pass *, const item *))
 {
     const tw_description *description = self->replica->description;
@@ -171,8 +191,10 @@ static void for_each_block(const pass *self, void (*visit)(const pass *, const i
                 next.reply_bytes = tw_message_payload(&parcel->reply) + reply_offset;
             if (parcel->push.payload)
                 next.push_bytes = parcel->push.payload->data + push_offset;
-            visit(self, &next);
             reply_offset += tw_payload_bytes(description, next.block, parcel->part->form);
+            if (is_idle(self, next.id))
+                continue;
+            visit(self, &next);
             push_offset += tw_payload_bytes(description, next.block, push_form(parcel));
         }
     }
@@ -272,6 +294,20 @@ static void encode_z(const pass *self, const item *next)
                                   next->block->rank, description->wire, next->push_bytes + skip});
 }
 
+/* Another member of the node may have loaded an error for a block that is idle here. */
+static void clear_idle_factors(const pass *self, int side)
+{
+    const tw_description *description = self->replica->description;
+    for (uint32_t id = 0; id < description->block_count; id++) {
+        const tw_block *block = &description->blocks[id];
+        if (!block->rank || !is_idle(self, id))
+            continue;
+        tw_factor_roles roles = tw_basis_roles(self->replica, id);
+        clear_factor(self, side == P_SIDE ? roles.y : roles.z,
+                     side == P_SIDE ? block->rows : block->cols, block->rank);
+    }
+}
+
 /* Encodes one side's products. `in_error` says that they will be taken out of the error. */
 static tw_status encode(const pass *self, int side, bool in_error, tw_error *err)
 {
@@ -284,6 +320,7 @@ static tw_status encode(const pass *self, int side, bool in_error, tw_error *err
 
     if (compressor->node) {
         const float *input = own->values;
+        clear_idle_factors(self, side);
         tw_batch_fence(batch);
         TW_TRY(tw_node_all_reduce(compressor->node, TW_ON_DEVICE, &input, 1, &sum, 1, own->count,
                                   err));
@@ -313,16 +350,18 @@ static tw_status start_push(const pass *self, tw_parcel *parcel, tw_error *err)
     head.turn = self->replica->turn;
     head.part = parcel->index;
     head.form = push_form(parcel);
-    head.n_blocks = blocks.count;
-    head.blocks = (uint32_t *)blocks.ids;
+    head.blocks = self->compressor->ids;
     head.only_error = self->compressor->flags;
+    for (size_t i = 0; i < blocks.count; i++)
+        if (!is_idle(self, blocks.ids[i]))
+            head.blocks[head.n_blocks++] = blocks.ids[i];
 
     size_t bytes = 0;
-    for (size_t i = 0; i < blocks.count; i++) {
-        bytes += tw_payload_bytes(description, &description->blocks[blocks.ids[i]], head.form);
-        head.only_error[i] = !tw_gradients_cover(self->gradients, description, blocks.ids[i]);
+    for (size_t i = 0; i < head.n_blocks; i++) {
+        bytes += tw_payload_bytes(description, &description->blocks[head.blocks[i]], head.form);
+        head.only_error[i] = !tw_gradients_cover(self->gradients, description, head.blocks[i]);
         if (head.only_error[i] && head.form != TW_FORM(RIGHT))
-            head.n_only_error = blocks.count;
+            head.n_only_error = head.n_blocks;
     }
     tw_buffer *payload = tw_buffer_create(bytes);
     if (!payload)

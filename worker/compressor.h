@@ -38,20 +38,24 @@ typedef struct {
 
     tw_device *device;
     struct tw_block_memory {
-        float *error;
+        float *error;    /* NULL until its first gradient */
         float *gathered; /* batched blocks: their gradients, end to end */
     } * blocks;
     size_t block_room;
     tw_factor_arena sums[2], negated; /* nodes: the members' P and Q, and the leader's scratch */
+    uint32_t *ids;                    /* these two are for the head of a push */
     protobuf_c_boolean *flags;
-    size_t flag_room;
+    size_t id_room, flag_room;
 } tw_compressor;
 
 /* Forgets the error, and frees its memory. */
 void tw_compressor_reset(tw_compressor *compressor);
 
-/* Allocates what the replica's blocks still lack. */
-tw_status tw_compressor_reserve(tw_compressor *compressor, tw_replica *replica, tw_error *err);
+/* Allocate what a step with these gradients still lacks, or one compressed block's error. */
+tw_status tw_compressor_reserve(tw_compressor *compressor, tw_replica *replica,
+                                const tw_gradients *gradients, tw_error *err);
+tw_status tw_compressor_need_error(tw_compressor *compressor, tw_replica *replica, size_t id,
+                                   tw_error *err);
 
 typedef struct {
     tw_parcel *const *parcels;

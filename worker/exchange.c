@@ -33,9 +33,9 @@ static tw_status order_factor_parcels(tw_exchange *self, tw_error *err)
                 self->factor_parcels[self->factor_count++] = &self->parcels[at];
         }
     }
-    return self->factor_count
-               ? tw_compressor_reserve(self->with.compressor, self->with.replica, err)
-               : TW_OK;
+    return self->factor_count ? tw_compressor_reserve(self->with.compressor, self->with.replica,
+                                                      self->with.gradients, err)
+                              : TW_OK;
 }
 
 tw_status tw_exchange_start(tw_exchange *exchange, const tw_exchange_setup *setup, tw_error *err)

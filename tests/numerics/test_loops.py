@@ -114,6 +114,32 @@ def test_missing_on_some_is_zero_and_missing_on_all_is_no_step(new_job, reply):
     )
 
 
+@pytest.mark.parametrize("per_node", [1, 2])
+@pytest.mark.parametrize("compression", ["powersgd:rank=2", "powersgd:rank=2,one_round=1"])
+def test_a_matrix_that_never_had_a_gradient_counts_as_zero_and_is_not_sent(
+    new_job, compression, per_node
+):
+    def run(nothing):
+        job = new_job()
+
+        def work(rank):
+            weights = [normal((300, 400), n) for n in range(3)]
+            place = {"rank": rank, "local_rank": rank % per_node, "local_size": per_node}
+            settings = {"optimizer": "sgd:lr=0.1", "compression": compression, **place, **job}
+            with joined(weights, world_size=4, **settings) as client:
+                for step in range(5):
+                    given = [False, rank == 3 or step > 2, True]
+                    grads = [normal((300, 400), rank, step, n) for n in range(3)]
+                    client.step([g if ok else nothing for g, ok in zip(grads, given, strict=True)])
+                return torch.stack(weights), client.stats()["sent_bytes"]
+
+        return run_workers(4, work)[0]
+
+    (left_out, fewer_bytes), (zeros, all_bytes) = run(None), run(torch.zeros(300, 400))
+    assert torch.equal(left_out, zeros)
+    assert all_bytes - fewer_bytes >= (5 + 3) * 2 * (300 + 400)
+
+
 @pytest.mark.parametrize("compression", ["powersgd:rank=2", "powersgd:rank=2,one_round=1"])
 def test_a_compressed_tensor_that_nobody_has_a_gradient_for_stands_still(new_job, compression):
     def work(rank):
