@@ -28,7 +28,33 @@ typedef struct {
     uint64_t offset;
 } writer;
 
-typedef tw_status tensor_fn(writer *self, size_t tensor, tw_error *err);
+typedef tw_status tensor_fn(writer *self, size_t tensor, const char *name, tw_error *err);
+
+/* A name belongs to the tensor that has it as its own, or else to the first alias. */
+static bool is_free(const tw_description *description, char *const *alias)
+{
+    char *const *first = NULL;
+    for (size_t i = 0; i < description->tensor_count; i++) {
+        const tw_pb_tensor *tensor = description->tensors[i];
+        if (strcmp(tensor->name, *alias) == 0)
+            return false;
+        for (size_t k = 0; !first && k < tensor->n_aliases; k++)
+            if (strcmp(tensor->aliases[k], *alias) == 0)
+                first = &tensor->aliases[k];
+    }
+    return first == alias;
+}
+
+static tw_status for_each_name(writer *self, size_t index, tensor_fn *visit, tw_error *err)
+{
+    const tw_description *description = self->replica->description;
+    const tw_pb_tensor *tensor = description->tensors[index];
+    TW_TRY(visit(self, index, tensor->name, err));
+    for (size_t k = 0; k < tensor->n_aliases; k++)
+        if (is_free(description, &tensor->aliases[k]))
+            TW_TRY(visit(self, index, tensor->aliases[k], err));
+    return TW_OK;
+}
 
 /* Widest elements first, which leaves every array aligned for readers that map the file. */
 static tw_status for_each_tensor(writer *self, tensor_fn *visit, tw_error *err)
@@ -37,15 +63,15 @@ static tw_status for_each_tensor(writer *self, tensor_fn *visit, tw_error *err)
     for (size_t width = 8; width > 0; width /= 2)
         for (size_t i = 0; i < description->tensor_count; i++)
             if (tw_dtype_bytes(description->tensors[i]->dtype) == width)
-                TW_TRY(visit(self, i, err));
+                TW_TRY(for_each_name(self, i, visit, err));
     return TW_OK;
 }
 
-static tw_status list_tensor(writer *self, size_t index, tw_error *err)
+static tw_status list_tensor(writer *self, size_t index, const char *name, tw_error *err)
 {
     const tw_pb_tensor *tensor = self->replica->description->tensors[index];
-    return tw_safetensors_add(&self->header, tensor->name, tensor->dtype, tensor->shape,
-                              tensor->n_shape, err);
+    return tw_safetensors_add(&self->header, name, tensor->dtype, tensor->shape, tensor->n_shape,
+                              err);
 }
 
 static tw_status write_span(writer *self, const tw_span *span, tw_error *err)
@@ -70,8 +96,9 @@ static tw_status write_span(writer *self, const tw_span *span, tw_error *err)
     return status;
 }
 
-static tw_status write_tensor(writer *self, size_t index, tw_error *err)
+static tw_status write_tensor(writer *self, size_t index, const char *name, tw_error *err)
 {
+    (void)name;
     const tw_description *description = self->replica->description;
     const tw_extent *extent = &description->extents[index];
     for (size_t i = 0; i < extent->span_count; i++)

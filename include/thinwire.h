@@ -117,6 +117,9 @@ typedef struct {
     tw_dtype dtype;
     uint32_t group; /* parameters of one group share optimizer options; numbered from 0 */
     uint32_t flags; /* TW_TENSOR_ bits */
+    /* Its other names, if it is tied. `thinwire export` writes it under each that is still free. */
+    const char *const *aliases;
+    size_t alias_count;
 } tw_tensor;
 
 /* Adds a tensor. Tensors are numbered from 0 in the order they were added. The job learns of it

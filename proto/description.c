@@ -70,10 +70,23 @@ static tw_status check_role(const tw_pb_tensor *tensor, tw_error *err)
     return TW_OK;
 }
 
+static tw_status check_aliases(const tw_pb_tensor *tensor, tw_error *err)
+{
+    if (tensor->n_aliases > TW_MAX_ALIASES)
+        return tw_fail(err, TW_INVALID, "%zu aliases; the limit is %d", tensor->n_aliases,
+                       TW_MAX_ALIASES);
+    for (size_t i = 0; i < tensor->n_aliases; i++) {
+        const char *alias = tensor->aliases ? tensor->aliases[i] : NULL;
+        TW_TRY(check_name("tensor", alias ? alias : "", TW_MAX_TENSOR_NAME_BYTES, err));
+    }
+    return TW_OK;
+}
+
 tw_status tw_tensor_check(const tw_pb_tensor *tensor, tw_error *err)
 {
     TW_TRY(check_name("tensor", tensor->name, TW_MAX_TENSOR_NAME_BYTES, err));
-    if (check_shape(tensor, err) != TW_OK || check_role(tensor, err) != TW_OK)
+    if (check_shape(tensor, err) != TW_OK || check_role(tensor, err) != TW_OK ||
+        check_aliases(tensor, err) != TW_OK)
         return tw_wrap(err, TW_INVALID, "tensor %s", tensor->name);
     return TW_OK;
 }

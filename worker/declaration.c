@@ -13,8 +13,31 @@
 typedef struct {
     tw_pb_tensor tensor;
     uint64_t shape[TW_MAX_DIMS];
-    char name[];
+    char *aliases[]; /* then the text of all names */
 } owned_tensor;
+
+static tw_pb_tensor *copy_tensor(const tw_pb_tensor *given)
+{
+    size_t list_bytes = given->n_aliases * sizeof(char *), text_bytes = strlen(given->name) + 1;
+    for (size_t i = 0; i < given->n_aliases; i++)
+        text_bytes += strlen(given->aliases[i]) + 1;
+    owned_tensor *copy = malloc(sizeof *copy + list_bytes + text_bytes);
+    if (!copy)
+        return NULL;
+
+    copy->tensor = *given;
+    copy->tensor.shape = copy->shape;
+    for (size_t i = 0; i < given->n_shape; i++)
+        copy->shape[i] = given->shape[i];
+    copy->tensor.aliases = copy->aliases;
+    copy->tensor.name = (char *)copy->aliases + list_bytes;
+    char *end = stpcpy(copy->tensor.name, given->name);
+    for (size_t i = 0; i < given->n_aliases; i++) {
+        copy->aliases[i] = end + 1;
+        end = stpcpy(end + 1, given->aliases[i]);
+    }
+    return &copy->tensor;
+}
 
 tw_status tw_declare_group(tw_client *client, uint32_t group, tw_error *err)
 {
@@ -59,6 +82,8 @@ tw_status tw_declare_tensor(tw_client *client, const tw_tensor *tensor, tw_error
     bool is_buffer = tensor->flags & TW_TENSOR_BUFFER;
     tw_pb_tensor given = TW_INIT(TENSOR);
     given.name = (char *)tensor->name;
+    given.aliases = (char **)tensor->aliases;
+    given.n_aliases = tensor->alias_count;
     given.n_shape = tensor->dim_count;
     given.shape = (uint64_t *)tensor->shape;
     given.dtype = tensor->dtype;
@@ -67,21 +92,14 @@ tw_status tw_declare_tensor(tw_client *client, const tw_tensor *tensor, tw_error
     TW_TRY(check_new(client, &given, tensor->data, err));
     TW_TRY(tw_declare_group(client, given.group, err));
 
-    size_t name_bytes = strlen(given.name) + 1;
     if (!tw_list_reserve(&declared->tensors, &declared->tensor_room, declared->count + 1,
                          sizeof(tw_pb_tensor *)) ||
         !tw_list_reserve(&declared->data, &declared->data_room, declared->count + 1,
                          sizeof(void *)))
         return tw_no_memory(err);
-    owned_tensor *copy = malloc(sizeof *copy + name_bytes);
-    if (!copy)
+    declared->tensors[declared->count] = copy_tensor(&given);
+    if (!declared->tensors[declared->count])
         return tw_no_memory(err);
-    copy->tensor = given;
-    copy->tensor.name = memcpy(copy->name, given.name, name_bytes);
-    copy->tensor.shape = copy->shape;
-    for (size_t i = 0; i < given.n_shape; i++)
-        copy->shape[i] = given.shape[i];
-    declared->tensors[declared->count] = &copy->tensor;
     declared->data[declared->count++] = is_buffer || client->config.optimizer ? tensor->data : NULL;
     return TW_OK;
 }

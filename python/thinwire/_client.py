@@ -165,6 +165,7 @@ class Client:
         name: str,
         tensor: torch.Tensor,
         *,
+        aliases: Sequence[str] = (),
         group: int = 0,
         buffer: bool = False,
         uncompressed: bool = False,
@@ -175,6 +176,8 @@ class Client:
             raise Error(f"{name} is {tensor.dtype}; parameters are float32, bfloat16 or float16")
         declared = _native.Tensor(
             name=_text(name),
+            aliases=(ctypes.c_char_p * len(aliases))(*map(_text, aliases)),
+            alias_count=len(aliases),
             data=_address(tensor, name, self.device) if with_data else None,
             shape=(ctypes.c_uint64 * tensor.dim())(*tensor.shape),
             dim_count=tensor.dim(),

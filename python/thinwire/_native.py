@@ -54,6 +54,8 @@ class Tensor(_Sized):
         ("data", c_void_p),
         ("shape", POINTER(c_uint64)),
         *_fields(c_uint32, "dim_count dtype group flags"),
+        ("aliases", POINTER(c_char_p)),
+        ("alias_count", c_size_t),
     )
 
 

@@ -109,7 +109,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             spare = spare and tensor.device == self._client.device
             if tensor not in self._library_groups and (tensor in homes or spare):
                 group = numbers.setdefault(homes.get(tensor, name), first + len(numbers))
-                self._tensors.add_parameter(name, tensor, group, tensor in uncompressed)
+                self._tensors.add_parameter(names[tensor], tensor, group, tensor in uncompressed)
                 self._library_groups[tensor] = group
 
     def _declare(self) -> None:
@@ -121,7 +121,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 names.setdefault(parameter, [f"param_groups.{number}.{index}"])
         self._add_parameters(names)
         buffers = {
-            tensor: names[tensor][0]
+            tensor: names[tensor]
             for tensor in self._model.buffers()
             if tensor in names and tensor not in self._library_groups
             if tensor.dtype in BUFFER_TYPES and tensor.layout == torch.strided

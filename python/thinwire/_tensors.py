@@ -85,14 +85,15 @@ class Tensors:
             self._copied.append(entry)
 
     def add_parameter(
-        self, name: str, tensor: torch.Tensor, group: int, uncompressed: bool
+        self, names: list[str], tensor: torch.Tensor, group: int, uncompressed: bool
     ) -> None:
+        name, *aliases = names
         if tensor.layout != torch.strided or tensor.device != self._client.device:
             raise Error(f"{name} must be a dense tensor on {self._client.device}")
         entry = Entry(name, tensor)
         self._take_values(entry)
         entry.number = self._client.add_tensor(
-            name, entry.values, group=group, uncompressed=uncompressed
+            name, entry.values, aliases=aliases, group=group, uncompressed=uncompressed
         )
         self.parameters[tensor] = entry
         self._positions[tensor] = len(self._tensors)
@@ -101,17 +102,21 @@ class Tensors:
         self._addresses.append(tensor.data_ptr())
         self._versions.append(tensor._version)
 
-    def add_buffers(self, model: nn.Module, names: dict[torch.Tensor, str]) -> None:
+    def add_buffers(self, model: nn.Module, names: dict[torch.Tensor, list[str]]) -> None:
         """Adds those of the named buffers that are new."""
         known = {entry.name for entry in self._buffers}
-        new = {tensor: Entry(name, tensor) for tensor, name in names.items() if name not in known}
+        new = {
+            tensor: Entry(name, tensor) for tensor, (name, *_) in names.items() if name not in known
+        }
         for module in model.modules():
             for key, tensor in module._buffers.items():
                 if tensor in new:
                     new[tensor].homes.append((module._buffers, key))
-        for entry in new.values():
+        for tensor, entry in new.items():
             self._take_values(entry)
-            entry.number = self._client.add_tensor(entry.name, entry.values, buffer=True)
+            entry.number = self._client.add_tensor(
+                entry.name, entry.values, aliases=names[tensor][1:], buffer=True
+            )
             self._buffers.append(entry)
 
     def set_trained(self, trained: set[torch.Tensor]) -> None:

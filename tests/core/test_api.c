@@ -111,17 +111,21 @@ static void wrong_tensors_and_steps_leave_the_client_usable(void **state)
 {
     float values[4];
     uint64_t shape[] = {4}, huge[] = {1 << 30, 1 << 30};
-    tw_tensor good = {sizeof good, "w", values, shape, 1, TW_F32, 0, 0};
+    tw_tensor good = {sizeof good, "w", values, shape, 1, TW_F32, 0, 0, NULL, 0};
     const struct {
         tw_tensor tensor;
         const char *want;
     } cases[] = {
         {good, "two tensors are named w"},
-        {{sizeof good, "x", NULL, shape, 1, TW_F32, 0, 0}, "tensor x has no data"},
-        {{sizeof good, "x", (char *)values + 1, shape, 1, TW_F32, 0, 0}, "not aligned"},
-        {{sizeof good, "x", values, shape, 1, TW_I64, 0, 0}, "must be F32, BF16 or F16, not I64"},
-        {{sizeof good, "x", values, huge, 2, TW_F32, 0, 0}, "more elements than the limit"},
-        {{sizeof good, "x", values, shape, 1, TW_F32, 0, 64}, "unknown flags"},
+        {{sizeof good, "x", NULL, shape, 1, TW_F32, 0, 0, NULL, 0}, "tensor x has no data"},
+        {{sizeof good, "x", (char *)values + 1, shape, 1, TW_F32, 0, 0, NULL, 0}, "not aligned"},
+        {{sizeof good, "x", values, shape, 1, TW_I64, 0, 0, NULL, 0},
+         "must be F32, BF16 or F16, not I64"},
+        {{sizeof good, "x", values, huge, 2, TW_F32, 0, 0, NULL, 0},
+         "more elements than the limit"},
+        {{sizeof good, "x", values, shape, 1, TW_F32, 0, 64, NULL, 0}, "unknown flags"},
+        {{sizeof good, "x", values, shape, 1, TW_F32, 0, 0, NULL, 1}, "name is empty"},
+        {{sizeof good, "x", values, shape, 1, TW_F32, 0, 0, NULL, 1025}, "the limit is 1024"},
     };
     tw_client *client;
     tw_error err;

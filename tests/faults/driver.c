@@ -71,8 +71,13 @@ static tw_status declare(tw_client *client, size_t index, uint32_t rank, tw_erro
         grads[index] = calloc(self->count + 1, tw_dtype_bytes(self->dtype));
         fill(self, grads[index], self->count, tw_mix(index, rank));
     }
-    tw_tensor declared = {sizeof declared, self->name,  self->data, self->shape,
-                          self->dim_count, self->dtype, 0,          self->flags};
+    tw_tensor declared = {.size = sizeof declared,
+                          .name = self->name,
+                          .data = self->data,
+                          .shape = self->shape,
+                          .dim_count = self->dim_count,
+                          .dtype = self->dtype,
+                          .flags = self->flags};
     return tw_tensor_add(client, &declared, err);
 }
 

@@ -305,6 +305,21 @@ def test_export_has_the_plain_models_keys(cluster, servers, tmp_path):
     assert_same(weights(loaded), weights(model))
 
 
+@pytest.mark.parametrize("untied_later", [False, True])
+def test_export_has_a_tied_weight_under_each_name(cluster, servers, tmp_path, untied_later):
+    model = Transformer.make()
+    opt = wrap(model)
+    train(model, opt, 0, 2)
+    if untied_later:
+        model.head.weight = nn.Parameter(2 * model.head.weight.detach())
+        opt.add_param_group({"params": model.head.weight})
+
+    cluster.start("thinwire", "export", "--servers", servers, "-o", tmp_path / "model").output()
+    exported = load_file(tmp_path / "model")
+    Transformer.make(seed=1).load_state_dict(exported)
+    assert_same({name: exported[name] for name in weights(model)}, weights(model))
+
+
 def test_copies_of_the_model_have_no_tie_to_the_job():
     model = Mlp.make()
     opt = wrap(model)

@@ -71,8 +71,14 @@ static tw_status add_tensors(trainer *self, size_t end, tw_error *err)
     for (size_t t = self->tensor_count; t < end; t = ++self->tensor_count) {
         for (size_t i = 0; i < count_of(t) && TENSORS[t].flags == 0; i++)
             self->values[t][i] = tw_mix_uniform(self->process->index, t * MOST_ELEMENTS + i);
-        tw_tensor tensor = {sizeof tensor, TENSORS[t].name,  self->values[t], TENSORS[t].shape, 2,
-                            TW_F32,        TENSORS[t].group, TENSORS[t].flags};
+        tw_tensor tensor = {.size = sizeof tensor,
+                            .name = TENSORS[t].name,
+                            .data = self->values[t],
+                            .shape = TENSORS[t].shape,
+                            .dim_count = 2,
+                            .dtype = TW_F32,
+                            .group = TENSORS[t].group,
+                            .flags = TENSORS[t].flags};
         TW_TRY(tw_tensor_add(self->client, &tensor, err));
     }
     return tw_client_join(self->client, err);
