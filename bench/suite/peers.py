@@ -52,7 +52,7 @@ def stock_powersgd(worker: Worker) -> Trainer:
 def _average(tensors: list[Tensor]) -> None:
     flat = torch.cat([tensor.flatten() for tensor in tensors]).div_(dist.get_world_size())
     dist.all_reduce(flat)
-    for tensor, mean in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+    for tensor, mean in zip(tensors, torch.split(flat, [t.numel() for t in tensors]), strict=True):
         tensor.copy_(mean.view_as(tensor))
 
 

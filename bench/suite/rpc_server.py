@@ -40,7 +40,7 @@ class _Server:
         return answer
 
 
-@rpc.functions.async_execution
+@rpc.functions.async_execution  # type: ignore[untyped-decorator]
 def _push(gradients: list[Tensor]) -> Any:
     return _Server.instance.add(gradients)
 
@@ -52,7 +52,7 @@ def _join(worker: Worker) -> None:
     )
     warnings.simplefilter("ignore")  # PyTorch has deprecated RPC, and each process would say so
     size = worker.world_size + 1
-    rpc.init_rpc(f"rank{worker.rank}", None, worker.rank, size, options)
+    rpc.init_rpc(f"rank{worker.rank}", None, worker.rank, size, options)  # type: ignore[no-untyped-call]
 
 
 def train(worker: Worker) -> Trainer:
