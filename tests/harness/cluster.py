@@ -5,6 +5,8 @@ import socket
 import sys
 from pathlib import Path
 
+import pytest
+
 from harness.process import Process
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -77,6 +79,14 @@ class Cluster:
         """Runs a job to its end on new servers, and returns each worker's result."""
         running = self.workers(self.servers(shards), workers, *flags, **options)
         return [worker.result() for worker in running]
+
+    def unshare(self, *kinds):
+        """Words that run a command as root of new namespaces. Skips the test if there are none."""
+        words = ["unshare", *kinds, *(["--map-root-user"] if os.geteuid() else [])]
+        probe = self.start(*words, "true")
+        if probe.wait() != 0:
+            pytest.skip(f"this system gives no private namespaces: {probe.stderr.strip()}")
+        return words
 
     def unused_address(self):
         """An address that refuses connections until a server is told to listen on it."""

@@ -30,10 +30,7 @@ class Network:
         self.set_names({})
         switch = folder / "nsswitch.conf"
         switch.write_text("hosts: files\n")
-        unshare = ["unshare", "--map-root-user", "--net", "--mount"]
-        probe = cluster.start(*unshare, "true")
-        if probe.wait() != 0:
-            pytest.skip(f"this system gives no private namespaces: {probe.stderr.strip()}")
+        unshare = cluster.unshare("--net", "--mount")
         self.holder = cluster.start(*unshare, "sh", "-c", SETUP, "sh", self.hosts, switch)
         self.holder.wait_for("ready")
 
@@ -42,7 +39,14 @@ class Network:
         self.hosts.write_text("".join(f"{ip} {name}\n" for ip, name in names.items()))
 
     def start(self, *command, **options):
-        enter = ["nsenter", "--target", self.holder.pid, "--preserve-credentials", "-U", "-n", "-m"]
+        enter = [
+            "nsenter",
+            "--target",
+            self.holder.pid,
+            "--all",
+            "--root",
+            "--preserve-credentials",
+        ]
         return self.cluster.start(*enter, *command, **options)
 
     def server(self, listen, *flags, **options):

@@ -202,10 +202,7 @@ SMALL_DISK += 'exec "$3" --listen 127.0.0.1:0 --state-dir "$1/state"'
 def test_a_full_disk_stops_the_job_and_it_resumes_once_there_is_room(
     cluster, tmp_path, room_kib, file
 ):
-    unshare = ["unshare", "--map-root-user", "--mount"]
-    probe = cluster.start(*unshare, "true")
-    if probe.wait() != 0:
-        pytest.skip(f"this system gives no private namespaces: {probe.stderr.strip()}")
+    unshare = cluster.unshare("--mount")
     script = ["sh", "-c", SMALL_DISK, "sh", tmp_path, (8192 - room_kib) * 1024]
     server = cluster.start(*unshare, *script, BIN / "thinwire-server", kind=Server)
 

@@ -82,9 +82,8 @@ def test_torchrun_restarts_a_node_with_an_optimizer_and_a_hook(cluster, tmp_path
 
 def test_two_machines_reach_each_other_and_the_first_to_finish_waits(cluster, tmp_path):
     torchrun = [sys.executable, *TORCHRUN, "--nnodes", 2, "--master-addr", "first"]
-    job = cluster.start(
-        HERE / "two-machines", *torchrun, TRAINEE, "uneven", tmp_path, env=PACKAGE_ENV
-    )
+    machines = [*cluster.unshare("--net", "--mount"), HERE / "two-machines"]
+    job = cluster.start(*machines, *torchrun, TRAINEE, "uneven", tmp_path, env=PACKAGE_ENV)
     await_file(tmp_path / "closed", job)
     first = report(tmp_path, 0)
     with pytest.raises(AssertionError, match="waited"):
