@@ -1,5 +1,6 @@
 """Host names and addresses, in a private network whose only name service is a file of ours."""
 
+import os
 import re
 import time
 
@@ -39,14 +40,8 @@ class Network:
         self.hosts.write_text("".join(f"{ip} {name}\n" for ip, name in names.items()))
 
     def start(self, *command, **options):
-        enter = [
-            "nsenter",
-            "--target",
-            self.holder.pid,
-            "--all",
-            "--root",
-            "--preserve-credentials",
-        ]
+        user = ["-U", "--preserve-credentials"] if os.geteuid() else []
+        enter = ["nsenter", "--target", self.holder.pid, *user, "-n", "-m"]
         return self.cluster.start(*enter, *command, **options)
 
     def server(self, listen, *flags, **options):
