@@ -145,6 +145,8 @@ tw_status tw_inquiry_check(const tw_inquiry *inquiry, tw_error *err)
 
 static void survey_shard(tw_job_survey *survey, const tw_pb_job_status *shard)
 {
+    survey->turns_differ |= survey->shards_found > 0 && shard->turn != survey->turn;
+    survey->turn = shard->turn;
     survey->shards_found++;
     survey->shard_count = (uint32_t)tw_max(survey->shard_count, shard->shard_count);
     survey->lowest_step = tw_min(survey->lowest_step, shard->step);

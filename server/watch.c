@@ -145,6 +145,7 @@ tw_status tw_watch_status(const tw_job *job, tw_pb_job_status *status, tw_roster
     status->shard_index = ledger->shard;
     status->shard_count = ledger->description ? ledger->description->shard_count : 0;
     status->step = ledger->step;
+    status->turn = ledger->turn;
     status->roster = &view->roster;
     status->waited_ms = job->waiting_since_ms ? job->host->now_ms - job->waiting_since_ms : 0;
     return tw_roster_view_take(view, &job->rounds.roster, awaited, err);

@@ -239,6 +239,28 @@ def test_a_crashed_job_is_exported_as_workers_would_resume_it(
     assert exported[0] >= 4
 
 
+@pytest.mark.parametrize("trapped", [[1], [0, 1]])
+def test_a_job_that_stopped_within_an_upload_is_refused_at_once(cluster, tmp_path, trapped):
+    shards = Shards(cluster, tmp_path, 2)
+    for shard in range(2):
+        shards.start(shard, ("images", 1, "before") if shard in trapped else None)
+    worker = driver(cluster, shards.addresses, steps=3)
+    for shard in trapped:
+        sprung_trap(shards.servers[shard])
+    worker.kill()
+    for shard in trapped:
+        shards.start(shard).wait_for("listening")
+
+    def has_workers():
+        return any(
+            m["connected"] for [job] in status(cluster, shards.addresses) for m in job["members"]
+        )
+
+    wait_until(lambda: not has_workers(), "the worker to be missed")
+    command = ["export", "--servers", addresses(shards.addresses), "-o", tmp_path / "x"]
+    assert re.search("resume it|has not finished", thinwire(cluster, *command).failure(timeout=10))
+
+
 def test_what_cannot_be_exported_is_named_and_the_old_file_stays(cluster, tmp_path):
     shards, _ = stopped_job(cluster, tmp_path / "job")
     other, _ = stopped_job(cluster, tmp_path / "other")
