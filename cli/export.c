@@ -178,7 +178,7 @@ static tw_status export_running(const tw_target *target, const destination *to, 
     /* A client would wait its whole timeout for what is missing here. */
     tw_job_survey survey;
     TW_TRY(tw_survey_job(target->servers, target->job, &survey, err));
-    if (!survey.has_workers && survey.turns_differ)
+    if (!survey.has_workers && survey.lowest_turn != survey.highest_turn)
         return tw_fail(err, TW_UNAVAILABLE,
                        "job %s stopped within a call, with its shards at steps %" PRIu64
                        " and %" PRIu64

@@ -145,12 +145,12 @@ tw_status tw_inquiry_check(const tw_inquiry *inquiry, tw_error *err)
 
 static void survey_shard(tw_job_survey *survey, const tw_pb_job_status *shard)
 {
-    survey->turns_differ |= survey->shards_found > 0 && shard->turn != survey->turn;
-    survey->turn = shard->turn;
     survey->shards_found++;
     survey->shard_count = (uint32_t)tw_max(survey->shard_count, shard->shard_count);
     survey->lowest_step = tw_min(survey->lowest_step, shard->step);
     survey->highest_step = tw_max(survey->highest_step, shard->step);
+    survey->lowest_turn = tw_min(survey->lowest_turn, shard->turn);
+    survey->highest_turn = tw_max(survey->highest_turn, shard->turn);
     for (size_t i = 0; shard->roster && i < shard->roster->n_members; i++)
         survey->has_workers |= shard->roster->members[i]->connected;
 }
@@ -158,7 +158,7 @@ static void survey_shard(tw_job_survey *survey, const tw_pb_job_status *shard)
 tw_status tw_survey_job(const char *servers, const char *job, tw_job_survey *survey, tw_error *err)
 {
     tw_inquiry inquiry;
-    *survey = (tw_job_survey){.lowest_step = UINT64_MAX};
+    *survey = (tw_job_survey){.lowest_step = UINT64_MAX, .lowest_turn = UINT64_MAX};
     tw_status status = tw_inquire_status(&inquiry, servers, err);
     if (status == TW_OK)
         status = tw_inquiry_check(&inquiry, err);

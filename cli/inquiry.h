@@ -30,8 +30,7 @@ tw_status tw_inquiry_check(const tw_inquiry *inquiry, tw_error *err);
 typedef struct {
     uint32_t shards_found, shard_count;
     uint64_t lowest_step, highest_step;
-    uint64_t turn; /* of one shard */
-    bool turns_differ;
+    uint64_t lowest_turn, highest_turn;
     bool has_workers; /* connected to any of them */
 } tw_job_survey;
 

@@ -8,6 +8,12 @@
 /* A turn does not open while more than this many earlier ones are still to be applied. */
 enum { TW_MAX_APPLY_LAG = 2 };
 
+/* A one-round shard closes rounds against the warm start, which the turn before leaves. */
+static inline uint64_t tw_apply_lag_allowed(const tw_description *description)
+{
+    return description->settings->one_round ? 0 : TW_MAX_APPLY_LAG;
+}
+
 typedef struct tw_applier tw_applier;
 
 /* A Begin that brought a probe. `sender` is the caller's name for whoever sent it. */

@@ -52,7 +52,7 @@ tw_status tw_chores_close_turn(tw_job *job, tw_error *err)
     job->open_chore = NULL;
     chore->after_records = job->records;
     /* A worker on this core comes first, unless the next turn cannot open without this. */
-    chore->task.patient = !job->rounds.ledger.description->settings->one_round;
+    chore->task.patient = tw_apply_lag_allowed(job->rounds.ledger.description) > 0;
     enqueue(&job->turns, chore);
     return tw_turn_copy(&chore->turn, &job->rounds.ledger.previous, err);
 }

@@ -388,7 +388,7 @@ static tw_circumstances circumstances_of(const tw_job *job)
         .reducer = host->reducer,
     };
     if (job->applier) {
-        uint64_t most_lag = ledger->description->settings->one_round ? 0 : TW_MAX_APPLY_LAG;
+        uint64_t most_lag = tw_apply_lag_allowed(ledger->description);
         now.may_open = ledger->turn - tw_applier_turn(job->applier) <= most_lag &&
                        !(job->journal && tw_journal_is_full(job->journal, job->state_bytes));
         now.replica = tw_applier_replica(job->applier);

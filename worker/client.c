@@ -170,7 +170,8 @@ void tw_client_destroy(tw_client *client)
     tw_device_close(client->device);
     tw_config_free(&client->config);
     free(client);
-    tw_buffer_drain();
+    tw_buffer_trim();
+    tw_buffer_trim();
 }
 
 void tw_client_interrupt(tw_client *client)

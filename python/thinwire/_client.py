@@ -212,7 +212,7 @@ class Client:
     def step_at(self, addresses: list[int], loss_scale: float = 1, abstain: bool = False) -> None:
         """As step(), with the gradients' addresses, or 0."""
         # These steps allocate, and cannot use the freed activations in PyTorch's cache.
-        if self._may_have_grown or 0 < self._start_step == self.stats()["step"]:
+        if self._may_have_grown or 0 < self._start_step == self.next_step():
             torch.cuda.empty_cache()
             self._may_have_grown = False
         pointers = array.array("Q", addresses)
@@ -235,6 +235,10 @@ class Client:
         """The fields of tw_stats. They outlast the client."""
         self._library.tw_client_stats(self._handle, self._last_stats)
         return {field[0]: getattr(self._last_stats, field[0]) for field in _native.Stats._fields_}
+
+    def next_step(self) -> int:
+        self._library.tw_client_stats(self._handle, self._last_stats)
+        return int(self._last_stats.step)
 
     def place(self) -> Place:
         stats = self.stats()

@@ -207,7 +207,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @property
     def global_step(self) -> int:
         """The steps that the job has taken. It jumps when this worker catches up."""
-        return int(self.stats()["step"])
+        return self._client.next_step()
 
     def stats(self) -> dict[str, Any]:
         """Ranks, facts of the last step, and totals of bytes and time; see docs/pytorch.md."""
