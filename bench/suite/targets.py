@@ -96,7 +96,7 @@ def targets() -> Iterator[Target]:
     for method, name, trips in (("thinwire", "", 2), ("one-round", ", `one_round`", 1)):
         for model in ("10 tensors", "200 tensors"):
             what = f"Round trips a step, {model}{name}"
-            yield Target(what, bind(round_trips, model, method), most=1.2 * trips)
+            yield Target(what, bind(round_trips, model, method), 0.8 * trips, 1.2 * trips)
     for model, name in (*MODELS.items(), ("124M", "124M")):
         what = f"{name}: memory above the local run, over its allowance"
         yield Target(what, bind(_memory_share, model), most=1)
