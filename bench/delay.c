@@ -1,5 +1,8 @@
 /* bench/delay.c: a long link, for kernels without netem. Makes two tun devices, and hands each
- * packet that enters one to the other after a fixed time. Ends when its stdin closes. */
+ * packet that enters one to the other after a fixed time. Ends when its stdin closes.
+ *
+ * Waking for each packet of a busy link takes a twelfth of a core from whoever trains there. With a
+ * tick it wakes no more often than that, and a delay may be one tick longer or shorter. */
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/if_tun.h>
@@ -81,9 +84,10 @@ static uint64_t let_out(queue *waiting)
 
 int main(int argc, char **argv)
 {
-    uint64_t delay_us;
-    if (argc != 4 || tw_text_to_count(argv[3], 0, 1000000, &delay_us, NULL) != TW_OK) {
-        fputs("usage: bench-delay DEVICE DEVICE ONE_WAY_MICROSECONDS\n", stderr);
+    uint64_t delay_us, tick_us;
+    if (argc != 5 || tw_text_to_count(argv[3], 0, 1000000, &delay_us, NULL) != TW_OK ||
+        tw_text_to_count(argv[4], 0, delay_us, &tick_us, NULL) != TW_OK) {
+        fputs("usage: bench-delay DEVICE DEVICE ONE_WAY_MICROSECONDS TICK_MICROSECONDS\n", stderr);
         return 2;
     }
     struct pollfd fds[] = {{.fd = make_device(argv[1]), .events = POLLIN},
@@ -98,6 +102,10 @@ int main(int argc, char **argv)
     static queue waiting = STAILQ_HEAD_INITIALIZER(waiting);
     while (!fds[2].revents) {
         uint64_t wait_us = let_out(&waiting);
+        if (tick_us && !STAILQ_EMPTY(&waiting)) {
+            usleep((useconds_t)tick_us);
+            wait_us = 0;
+        }
         struct timespec wait = {(time_t)(wait_us / 1000000), (long)(wait_us % 1000000 * 1000)};
         if (ppoll(fds, TW_COUNT(fds), &wait, NULL) < 0 && errno != EINTR)
             die("cannot wait for packets");
@@ -105,7 +113,7 @@ int main(int argc, char **argv)
             if (fds[side].revents & POLLERR)
                 return 0; /* its namespace is gone */
             if (fds[side].revents)
-                take_in(&waiting, fds[side].fd, fds[1 - side].fd, delay_us);
+                take_in(&waiting, fds[side].fd, fds[1 - side].fd, delay_us - tick_us);
         }
     }
     return 0;

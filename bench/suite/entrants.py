@@ -38,6 +38,11 @@ class Loop(NamedTuple):
     shared_step: Callable[[], int] | None = None
 
 
+def _adamw(site: Site) -> torch.optim.AdamW:
+    """With batches this small, a beta2 of 0.95 is worse even for one machine."""
+    return adamw(site.model.parameters(), 0, beta2=0.99)
+
+
 def _clipping(model: nn.Module, step: Callable[[], object]) -> Callable[[], None]:
     def clip_and_step() -> None:
         nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
@@ -47,7 +52,7 @@ def _clipping(model: nn.Module, step: Callable[[], object]) -> Callable[[], None
 
 
 def alone(site: Site) -> Loop:
-    optimizer = adamw(site.model.parameters(), 0)
+    optimizer = _adamw(site)
     return Loop(site.model, optimizer, _clipping(site.model, optimizer.step))
 
 
@@ -148,7 +153,7 @@ def hivemind(site: Site) -> Loop:
     if site.number == 0:
         note.with_suffix(".draft").write_text(str(dht.get_visible_maddrs()[0]))
         note.with_suffix(".draft").replace(note)
-    inner = adamw(site.model.parameters(), 0)
+    inner = _adamw(site)
     optimizer = hivemind.Optimizer(
         dht=dht,
         run_id="race",
@@ -170,7 +175,7 @@ def distributed_optimizer(site: Site) -> Loop:
     import thinwire
 
     optimizer = thinwire.DistributedOptimizer(
-        adamw(site.model.parameters(), 0),
+        _adamw(site),
         site.model,
         servers=site.servers,
         max_grad_norm=1,

@@ -119,8 +119,11 @@ class Network(contextlib.ExitStack):
     Two hosts share one link. More have one each, to a router, and may have to share cores.
     """
 
-    def __init__(self, round_trip_ms: int = 0, tcp: Tcp = DEFAULT_TCP, size: int = 2) -> None:
+    def __init__(
+        self, round_trip_ms: int = 0, tcp: Tcp = DEFAULT_TCP, size: int = 2, tick_us: int = 0
+    ) -> None:
         super().__init__()
+        self._tick_us = tick_us  # see bench/delay.c
         name = f"thinwire-bench-{os.getpid()}-{next(_numbers)}"
         cores = itertools.cycle(sorted(os.sched_getaffinity(0)))
         self.hosts = [Host(f"{name}-{i}", f"{_SUBNET}.{i + 1}", next(cores)) for i in range(size)]
@@ -138,7 +141,7 @@ class Network(contextlib.ExitStack):
 
     def _connect(self, near: Host, far: Host, far_device: str, delay_us: int) -> None:
         if delay_us:
-            delay = [BIN / "bench-delay", DEVICE, "far", delay_us]
+            delay = [BIN / "bench-delay", DEVICE, "far", delay_us, self._tick_us]
             start(self, "ip", "netns", "exec", near.namespace, *delay)
         else:
             near.ip("link", "add", DEVICE, "type", "veth", "peer", "name", "far")

@@ -75,8 +75,8 @@ def mean_loss(model: nn.Module, windows: Tensor) -> float:
     return statistics.mean(float(model(part)) for part in torch.split(windows, 16))
 
 
-def adamw(weights: Iterable[Tensor], rate: float) -> torch.optim.AdamW:
-    return torch.optim.AdamW(weights, rate, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+def adamw(weights: Iterable[Tensor], rate: float, beta2: float = 0.95) -> torch.optim.AdamW:
+    return torch.optim.AdamW(weights, rate, betas=(0.9, beta2), weight_decay=0.1, fused=True)
 
 
 def rate_factor(step: int, progress: float) -> float:

@@ -20,7 +20,7 @@ from .session import KEEP_HEAP, become_worker
 
 CALM, SLOW_SITE, KILLS = "calm", "slow site", "kills"
 SLOWDOWN, KILL_EVERY_S, DOWN_S = 3, 120, 10
-_PATIENCE_S, _SHARD_PORT, _CLONE_NEWUTS = 120, 7878, 0x04000000
+_PATIENCE_S, _SHARD_PORT, _TICK_US, _CLONE_NEWUTS = 120, 7878, 2000, 0x04000000
 
 
 class Run(contextlib.ExitStack):
@@ -29,7 +29,7 @@ class Run(contextlib.ExitStack):
     def __init__(self, entrant: Entrant, scenario: str, link: Link, seconds: float) -> None:
         super().__init__()
         self._entrant, self._scenario, self._link, self._seconds = entrant, scenario, link, seconds
-        self._network = self.enter_context(Network(link.round_trip_ms))
+        self._network = self.enter_context(Network(link.round_trip_ms, tick_us=_TICK_US))
         self._hosts = self._network.hosts[: 1 if entrant.set_up is entrants.alone else 2]
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self._servers = [f"{host.address}:{_SHARD_PORT}" for host in self._hosts]
