@@ -18,7 +18,7 @@ static const uint64_t LEAST_THIN_ELEMENTS = 16 << 10;
 /* In an adaptive job a block's rank may rise while it shrinks 42 times, or to an eighth of its
  * short side if that is no more than 32. */
 enum { LEAST_SAVING = 42, NARROW_DIVISOR = 8, NARROW_RANK = 32, MOST_ADAPTED_RANK = 64 };
-enum { ADAPTED_BITS = 8, LEAST_ADAPTED_ELEMENTS = 4096 };
+enum { ADAPTED_BITS = 8, LEAST_QUANTIZED_ELEMENTS = 4096 };
 
 typedef struct {
     tw_description *description;
@@ -160,7 +160,7 @@ static uint32_t bits_for(const tw_description *description, uint32_t index)
     uint64_t count = description->extents[index].count;
     bool is_meant = settings->rank == 0 || description->tensors[index]->n_shape > 1;
     uint32_t bits = settings->bits;
-    if (!bits && settings->adaptive && count >= LEAST_ADAPTED_ELEMENTS)
+    if (!bits && settings->adaptive && count >= LEAST_QUANTIZED_ELEMENTS)
         bits = ADAPTED_BITS;
     bool halves = 2 * tw_quantized_bytes(count, bits) < sizeof(float) * count;
     return may_compress(description, index) && is_meant && halves ? bits : 0;

@@ -10,7 +10,7 @@ from torch import nn
 from torch._compile import _disable_dynamo
 
 from thinwire import _compression, _model, _native
-from thinwire._client import DEFAULT_SYNC_STEPS, LocalSteps
+from thinwire._client import LocalSteps
 from thinwire._compression import PowerSGD, Quantize
 from thinwire._frozen import FrozenBase
 from thinwire._job import DEFAULT_TIMEOUT_S, Job, Membership
@@ -242,8 +242,6 @@ def attach(
         keep_on_gpu=not host_memory,
         site_weight=weight,
     )
-    if sync_steps is None:
-        sync_steps = DEFAULT_SYNC_STEPS if every else 0
     outer = f"sgd:lr={outer_lr},momentum={outer_momentum},nesterov={int(outer_momentum > 0)}"
     return Link(
         optimizers,

@@ -22,8 +22,6 @@ BUFFER_TYPES = (
     *(torch.float64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 )
 
-DEFAULT_SYNC_STEPS = 100
-
 
 class Place(NamedTuple):
     """A worker's place in its job. A world size of 0 leaves all four to the launcher."""
@@ -95,10 +93,10 @@ class Client:
         deadline: float | None = None,
         overlap: bool = False,
         check_edits: bool = False,
-        sync_steps: int = DEFAULT_SYNC_STEPS,
+        sync_steps: int | None = None,
         local_steps: LocalSteps | None = None,
     ) -> None:
-        if not (isinstance(sync_steps, int) and 0 <= sync_steps < 2**31):
+        if sync_steps is not None and not (isinstance(sync_steps, int) and 0 <= sync_steps < 2**31):
             raise Error(f"sync_steps is {sync_steps!r}; it must be a count of steps, from 0")
         if isinstance(resume, str) and resume != "require":
             raise Error(f'resume is {resume!r}; it must be True, False or "require"')
@@ -145,7 +143,7 @@ class Client:
             release=allocator.release,
             overlap=bool(overlap),
             check_edits=check_edits,
-            sync_steps=sync_steps or _native.NO_SYNC_STEPS,
+            sync_steps=0 if sync_steps is None else sync_steps or _native.NO_SYNC_STEPS,
         )
         failure = _native.Failure()
         self._library.tw_client_create(options, self._handle, failure)

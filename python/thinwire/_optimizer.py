@@ -14,7 +14,7 @@ from torch._compile import _disable_dynamo
 from torch.distributed.tensor import DTensor
 
 from thinwire import _compression, _dcp, _model
-from thinwire._client import BUFFER_TYPES, DEFAULT_SYNC_STEPS, PARAMETER_TYPES
+from thinwire._client import BUFFER_TYPES, PARAMETER_TYPES
 from thinwire._compression import Compression
 from thinwire._job import DEFAULT_TIMEOUT_S, Job, Membership
 from thinwire._native import Error
@@ -48,7 +48,8 @@ class DistributedOptimizer(Membership, torch.optim.Optimizer):
         max_grad_norm: Clip the mean gradient to this norm.
         overlap: Exchange each step beside the next one's arithmetic. The model then holds a
             forecast of the job's weights, until flush() or close().
-        sync_steps: With overlap, the job's first steps, which wait for their exchange.
+        sync_steps: With overlap, the job's first steps, which wait for their exchange. The
+            default is 100.
         servers: "host:port,host:port" or a list. The default is THINWIRE_SERVERS.
         job: The job's name. The default is THINWIRE_JOB, else "default".
         resume: Join the job if it is already under way. With "require", fail unless it is.
@@ -72,7 +73,7 @@ class DistributedOptimizer(Membership, torch.optim.Optimizer):
         reply: Literal["factors", "dense"] = "factors",
         max_grad_norm: float | None = None,
         overlap: bool = False,
-        sync_steps: int = DEFAULT_SYNC_STEPS,
+        sync_steps: int | None = None,
         servers: str | Sequence[str] | None = None,
         job: str | None = None,
         resume: bool | Literal["require"] = False,

@@ -1,5 +1,4 @@
-/* worker/protocol/links.h: a node's standing with each shard. It connects, joins, reconnects,
- * collects records, and gives up on time, all from the network's events. */
+/* worker/protocol/links.h: a node's standing with each shard, and what it sends them. */
 #pragma once
 #include "proto/features.h"
 #include "proto/sightings.h"
@@ -98,16 +97,23 @@ bool tw_links_are_up(const tw_links *links);
 /* Connects to a server and says Hello. */
 tw_status tw_links_greet(tw_links *links, uint32_t slot, uint32_t server, tw_error *err);
 
+/* The same for a shard's own link. */
+tw_status tw_links_connect(tw_links *links, uint32_t shard, tw_error *err);
+tw_status tw_links_disconnect(tw_links *links, uint32_t shard, tw_error *err);
+const char *tw_links_address(const tw_links *links, uint32_t shard);
+
+/* As far as this worker knows; `may_move` is what the shards say. */
+bool tw_links_can_move(const tw_links *links);
+
+/* Fails with `must_rejoin`, unless the worker is leaving. */
+tw_status tw_links_rejoin_because(tw_links *links, const char *why, tw_error *err);
+
 /* How long a worker waits for a server that is missing. */
 uint64_t tw_links_timeout_ms(const tw_links *links);
 
 /* Whether a job that is created now may be cut for an even spread: every shard knows how, and
  * has optimizer steps to share. */
 bool tw_links_may_spread(const tw_links *links);
-
-/* An event of a shard's stream, or TW_NET_NOTHING for the time alone. */
-tw_status tw_links_take_event(tw_links *links, uint32_t shard, const tw_net_event *event,
-                              uint64_t now_ms, tw_error *err);
 
 /* Whether the link is up, and has come up since `*generation` was noted, which it now is. */
 bool tw_link_is_new(const tw_link *link, uint64_t *generation);

@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "worker/compute/opening.h"
+#include "worker/protocol/link_events.h"
 
 /* Records pile up while a batch is copied, and are replayed before the next. */
 static const size_t COPY_BATCH_BYTES = 32 * TW_MIB;
