@@ -92,8 +92,9 @@ typedef struct {
 
     /* Nonzero makes this a site, which takes optimizer steps of its own: see
      * tw_client_local_step(). It is the steps between two sendings of a tensor, or TW_AUTO_STEPS.
-     * `optimizer` is then the outer step's, the default compression is "quantize", the first
-     * sync_steps are taken in lockstep, and `rank` is only the site's wish for its number. */
+     * `optimizer` is then the servers' ("outer" or "sgd"), the default compression is "quantize",
+     * the first sync_steps are taken in lockstep, and `rank` is only the site's wish for its
+     * number. */
     int32_t local_steps;
     int32_t delay;         /* steps from a sending to its correction; TW_NO_DELAY for none */
     uint32_t sites;        /* that a new job waits for; default: world_size */

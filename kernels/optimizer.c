@@ -23,6 +23,10 @@ const tw_optimizer *tw_optimizer_at(size_t index)
 
 tw_status tw_optimizer_find(const char *name, const tw_optimizer **optimizer, tw_error *err)
 {
+    if (strcasecmp(outer_optimizer.name, name) == 0) {
+        *optimizer = &outer_optimizer;
+        return TW_OK;
+    }
     for (size_t i = 0; tw_optimizer_at(i); i++) {
         if (strcasecmp(tw_optimizer_at(i)->name, name) == 0) {
             *optimizer = tw_optimizer_at(i);

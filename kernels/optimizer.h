@@ -5,7 +5,7 @@
 /* The table, row by row; NULL past its end. */
 const tw_optimizer *tw_optimizer_at(size_t index);
 
-/* The error lists the names that there are. */
+/* Also finds "outer", which is for sites. The error lists the names of the table. */
 tw_status tw_optimizer_find(const char *name, const tw_optimizer **optimizer, tw_error *err);
 
 /* Reads "adamw:lr=1e-3,amsgrad=true". Options left out get their defaults. */

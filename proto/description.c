@@ -71,11 +71,14 @@ tw_status tw_settings_check(const tw_pb_settings *settings, tw_error *err)
         return tw_fail(err, TW_INVALID, "adaptive ranks, without that feature or what they need");
     if (settings->rank > TW_MAX_RANK)
         return tw_fail(err, TW_INVALID, "rank %u; the limit is %d", settings->rank, TW_MAX_RANK);
-    if (settings->local_steps &&
-        (settings->dense_reply || settings->batched || strcmp(settings->optimizer, "sgd") != 0))
+    bool is_outer = strcasecmp(settings->optimizer, "outer") == 0;
+    if (is_outer && !settings->local_steps)
+        return tw_fail(err, TW_INVALID, "the optimizer 'outer' is for local steps");
+    if (settings->local_steps && (settings->dense_reply || settings->batched ||
+                                  !(is_outer || strcmp(settings->optimizer, "sgd") == 0)))
         return tw_fail(err, TW_INVALID,
-                       "local steps take sgd as their outer optimizer, and neither dense replies "
-                       "nor batched compression");
+                       "local steps take 'outer' or 'sgd' as their outer optimizer, and neither "
+                       "dense replies nor batched compression");
     if (settings->dense_reply && !tw_settings_have_optimizer(settings))
         return tw_fail(err, TW_INVALID, "a job with no optimizer has no parameters to reply with");
     return TW_OK;

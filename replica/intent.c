@@ -236,8 +236,10 @@ static bool options_differ(const tw_description *description, const tw_pb_intent
             if (x != y &&
                 tw_optimizer_find(description->settings->optimizer, &optimizer, NULL) == TW_OK)
                 return note(out, tw_text_number(x).text, tw_text_number(y).text,
-                            "%s of group %zu at step %" PRIu64, optimizer->options[i].name, group,
-                            a->step);
+                            "%s of group %zu at step %" PRIu64 "%s", optimizer->options[i].name,
+                            group, a->step,
+                            description->settings->local_steps ? " (the outer step and sync_steps)"
+                                                               : "");
         }
     }
     return numbers_differ(out, "max_grad_norm", a->max_grad_norm, b->max_grad_norm) ||

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import os
 import signal
 
@@ -23,6 +24,8 @@ def pytest_collection_finish():
 
 def pytest_unconfigure():
     gc.unfreeze()
+    # Workers that a test left open would report their servers as lost, after the summary.
+    logging.disable()
 
 
 # `nohup` and a shell's `&` ignore these, and every child would inherit that. A signal that has a

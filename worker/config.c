@@ -1,5 +1,6 @@
 #include "worker/config.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,7 +22,6 @@ enum {
     DEFAULT_TIMEOUT_S = 600,
     DEFAULT_SYNC_STEPS = 100
 };
-static const char DEFAULT_OUTER_OPTIMIZER[] = "sgd:lr=0.7,momentum=0.45,nesterov=1";
 
 /* ---- Compression ---- */
 
@@ -117,11 +117,22 @@ tw_status tw_compression_parse(const char *text, tw_pb_settings *settings, tw_er
     return TW_OK;
 }
 
+static uint64_t sync_steps_of(const tw_options *options)
+{
+    if (options->sync_steps != 0)
+        return options->sync_steps < 0 ? 0 : (uint64_t)options->sync_steps;
+    /* On a slow link, a site's step in lockstep costs as much as a dozen others. */
+    return options->local_steps == TW_AUTO_STEPS ? 0 : DEFAULT_SYNC_STEPS;
+}
+
 static tw_status resolve_training(tw_config *config, const tw_options *options, tw_error *err)
 {
     tw_pb_settings *settings = &config->settings;
+    /* The steps in lockstep do not count towards the outer step's warm-up. */
+    char outer[40];
+    snprintf(outer, sizeof outer, "outer:start=%" PRIu64, sync_steps_of(options));
     const char *optimizer = options->optimizer     ? options->optimizer
-                            : options->local_steps ? DEFAULT_OUTER_OPTIMIZER
+                            : options->local_steps ? outer
                                                    : "adamw";
     const char *compression = options->compression   ? options->compression
                               : options->local_steps ? "quantize"
@@ -309,11 +320,7 @@ static tw_status resolve_overlap(tw_config *config, const tw_options *options, t
         return tw_fail(err, TW_INVALID, "sync_steps is %d; it cannot be negative",
                        options->sync_steps);
     config->overlap = options->overlap != 0;
-    /* On a slow link, a site's step in lockstep costs as much as a dozen others. */
-    uint64_t fallback = options->local_steps == TW_AUTO_STEPS ? 0 : DEFAULT_SYNC_STEPS;
-    config->sync_steps = options->sync_steps == TW_NO_SYNC_STEPS ? 0
-                         : options->sync_steps == 0              ? fallback
-                                                                 : (uint64_t)options->sync_steps;
+    config->sync_steps = sync_steps_of(options);
     if (config->overlap && !config->optimizer)
         return tw_fail(
             err, TW_INVALID,

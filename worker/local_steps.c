@@ -13,13 +13,14 @@
 static tw_status choose_options(tw_client *client, tw_error *err)
 {
     const tw_declaration *declared = &client->worker.declared;
-    const tw_optimizer *sgd = declared->config->optimizer;
     tw_step_request *round = &client->ahead;
     TW_TRY(tw_step_keep_options(round, declared->options, declared->group_count, err));
     if (!tw_schedule_is_lockstep(&client->schedule, declared->config))
         return TW_OK;
+    const tw_optimizer *outer = declared->config->optimizer;
+    const char *mean = strcmp(outer->name, "sgd") == 0 ? "sgd:lr=1" : "outer:momentum=0";
     for (size_t group = 0; group < declared->group_count; group++)
-        TW_TRY(tw_optimizer_parse("sgd:lr=1", &sgd, round->options[group], err));
+        TW_TRY(tw_optimizer_parse(mean, &outer, round->options[group], err));
     return TW_OK;
 }
 

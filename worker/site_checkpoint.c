@@ -28,7 +28,11 @@ static header header_of(const tw_client *client)
 
 size_t tw_site_checkpoint_bytes(const tw_client *client)
 {
-    return sizeof(header) + ARRAY_COUNT * client->worker.site->parameter_bytes;
+    const tw_site *site = client->worker.site;
+    size_t bytes = sizeof(header) + ARRAY_COUNT * site->parameter_bytes;
+    for (size_t i = 0; i < site->count; i++)
+        bytes += count_of(site, i) ? sizeof(uint64_t) : 0;
+    return bytes;
 }
 
 static const tw_span *spans_of(const tw_replica *replica, size_t tensor, const tw_span **end)
@@ -51,14 +55,16 @@ tw_status tw_site_checkpoint_save(tw_client *client, uint8_t *bytes, tw_error *e
         size_t size = count_of(site, i) * sizeof(float);
         if (size == 0)
             continue;
+        const tw_span *end, *first = spans_of(replica, i, &end);
+        memcpy(bytes, &replica->blocks[first->block].steps, sizeof(uint64_t));
+        bytes += sizeof(uint64_t);
         tw_copy_op live = tw_convert_op(bytes, TW_F32, tensor->live, tensor->type, tensor->count);
         live.to_host = true;
         tw_batch_copy(&site->live, live);
         tw_batch_to_host(&site->store, bytes + CORRECTION * size,
                          tensor->has_correction ? tensor->change : NULL, size);
         tw_batch_to_host(&site->store, bytes + SHARED * size, tensor->anchor, size);
-        const tw_span *end;
-        for (const tw_span *span = spans_of(replica, i, &end); span < end; span++)
+        for (const tw_span *span = first; span < end; span++)
             tw_batch_to_host(&site->store,
                              bytes + MOMENTUM * size + span->tensor_offset * sizeof(float),
                              replica->blocks[span->block].slots[0], span->count * sizeof(float));
@@ -86,12 +92,13 @@ static bool is_zero(const uint8_t *bytes, size_t size)
 }
 
 /* A momentum that was never stepped was saved as zeros, and gives the same step as they do. */
-static tw_status load_momentum(tw_replica *replica, size_t tensor, const uint8_t *bytes,
-                               tw_error *err)
+static tw_status load_outer_state(tw_replica *replica, size_t tensor, uint64_t steps,
+                                  const uint8_t *bytes, tw_error *err)
 {
     const tw_span *end;
     for (const tw_span *span = spans_of(replica, tensor, &end); span < end; span++) {
         const uint8_t *own = bytes + span->tensor_offset * sizeof(float);
+        replica->blocks[span->block].steps = steps;
         if (is_zero(own, span->count * sizeof(float)))
             continue;
         TW_TRY(tw_replica_need_slots(replica, span->block, 1, err));
@@ -115,6 +122,9 @@ tw_status tw_site_checkpoint_load(tw_client *client, const uint8_t *bytes, bool 
         size_t size = count_of(site, i) * sizeof(float);
         if (size == 0)
             continue;
+        uint64_t steps;
+        memcpy(&steps, bytes, sizeof steps);
+        bytes += sizeof steps;
         tw_copy_op live = tw_convert_op(tensor->live, tensor->type, bytes, TW_F32, tensor->count);
         live.from_host = true;
         tw_batch_copy(&site->live, live);
@@ -124,7 +134,7 @@ tw_status tw_site_checkpoint_load(tw_client *client, const uint8_t *bytes, bool 
         tensor->was_still = false;
         if (shared) {
             tw_batch_to_device(&site->store, tensor->shared, bytes + SHARED * size, size);
-            TW_TRY(load_momentum(worker->replica, i, bytes + MOMENTUM * size, err));
+            TW_TRY(load_outer_state(worker->replica, i, steps, bytes + MOMENTUM * size, err));
         }
         bytes += ARRAY_COUNT * size;
     }

@@ -1,8 +1,8 @@
 /* worker/site_checkpoint.h: what a site adds to the compressor's bytes.
  *
- * A header, and then for each parameter of its slice, in fp32: the live weights, the correction
- * that is still to be added, the shared weights, and the outer momentum. Every later version must
- * read this layout. */
+ * A header, and then for each parameter of its slice: the outer steps that it has taken, in 64
+ * bits, and in fp32 the live weights, the correction that is still to be added, the shared weights,
+ * and the outer momentum. Every later version must read this layout. */
 #pragma once
 #include "worker/client.h"
 

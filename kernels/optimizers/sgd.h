@@ -1,9 +1,9 @@
-/* kernels/optimizers/sgd.h: torch.optim.SGD. */
+/* kernels/optimizers/sgd.h: torch.optim.SGD, and the outer step of sites. */
 #pragma once
 #include "kernels/optimizers/common.h"
 
-enum { SGD_NESTEROV = TW_OWN_FLAG };
-enum { SGD_MINUS_LR = TW_OWN_VALUE, SGD_MOMENTUM, SGD_WEIGHT };
+enum { SGD_LOOKS_AHEAD = TW_OWN_FLAG };
+enum { SGD_MINUS_LR = TW_OWN_VALUE, SGD_MOMENTUM, SGD_WEIGHT, SGD_AHEAD };
 
 TW_INLINE void sgd_step(const tw_step_scalars *s, tw_real g, tw_real *w, tw_real *state)
 {
@@ -11,7 +11,7 @@ TW_INLINE void sgd_step(const tw_step_scalars *s, tw_real g, tw_real *w, tw_real
     if (s->slots) {
         tw_real momentum = tw_value(s, SGD_MOMENTUM);
         state[0] = tw_flush(tw_fma(g, tw_value(s, SGD_WEIGHT), state[0] * momentum));
-        g = s->flags & SGD_NESTEROV ? tw_fma(state[0], momentum, g) : state[0];
+        g = s->flags & SGD_LOOKS_AHEAD ? tw_fma(state[0], tw_value(s, SGD_AHEAD), g) : state[0];
     }
     *w = tw_fma(g, tw_value(s, SGD_MINUS_LR), *w);
 }
@@ -38,9 +38,9 @@ static void sgd_prepare(const double *o, uint64_t count, uint32_t live, tw_step_
     enum { LR, MOMENTUM, DAMPENING, WEIGHT_DECAY, NESTEROV, MAXIMIZE };
     (void)count;
     *s = tw_scalars_begin(TW_FORMULA_sgd, o[MOMENTUM] != 0, o[MAXIMIZE], o[WEIGHT_DECAY]);
-    s->flags |= o[NESTEROV] != 0 ? SGD_NESTEROV : 0;
+    s->flags |= o[NESTEROV] != 0 ? SGD_LOOKS_AHEAD : 0;
     s->values[SGD_MINUS_LR] = (float)-o[LR];
-    s->values[SGD_MOMENTUM] = (float)o[MOMENTUM];
+    s->values[SGD_MOMENTUM] = s->values[SGD_AHEAD] = (float)o[MOMENTUM];
     /* The first gradient enters the buffer undampened. */
     s->values[SGD_WEIGHT] = live & 1 ? (float)(1 - o[DAMPENING]) : 1;
 }
@@ -48,4 +48,31 @@ static void sgd_prepare(const double *o, uint64_t count, uint32_t live, tw_step_
 static const tw_optimizer sgd_optimizers[] = {
     {"sgd", TW_OPTIONS(sgd_options), {"momentum_buffer"}, sgd_check, sgd_prepare},
 };
+
+/* The whole mean movement, and a little of a long momentum. Nesterov's step ties the two together,
+ * so with a long momentum it overshoots. The momentum grows from zero over the `warm_up` steps
+ * after `start`, since a run's first movements are large and soon out of date. */
+static const tw_option outer_options[] = {
+    {"lr", 1, TW_OPTION_NONNEGATIVE},       {"momentum", 0.9, TW_OPTION_FRACTION},
+    {"ahead", 0.15, TW_OPTION_NONNEGATIVE}, {"warm_up", 60, TW_OPTION_NONNEGATIVE},
+    {"start", 0, TW_OPTION_NONNEGATIVE},
+};
+
+static void outer_prepare(const double *o, uint64_t count, uint32_t live, tw_step_scalars *s)
+{
+    enum { LR, MOMENTUM, AHEAD, WARM_UP, START };
+    (void)live;
+    double age = fmax((double)count - o[START], 0);
+    *s = tw_scalars_begin(TW_FORMULA_sgd, o[MOMENTUM] != 0, 0, 0);
+    s->flags |= SGD_LOOKS_AHEAD;
+    s->values[SGD_MINUS_LR] = (float)-o[LR];
+    s->values[SGD_MOMENTUM] =
+        (float)(age < o[WARM_UP] ? o[MOMENTUM] * age / o[WARM_UP] : o[MOMENTUM]);
+    s->values[SGD_WEIGHT] = 1;
+    s->values[SGD_AHEAD] = (float)o[AHEAD];
+}
+
+/* Only sites may use it, so it is not in the table. */
+static const tw_optimizer outer_optimizer = {
+    "outer", TW_OPTIONS(outer_options), {"momentum_buffer"}, NULL, outer_prepare};
 #endif

@@ -19,12 +19,19 @@ from thinwire._schedulers import Schedulers
 from thinwire._site import Processes, SiteTensors
 
 _DEFAULT_COMPRESSION = Quantize()
-DEFAULT_OUTER_LR, DEFAULT_OUTER_MOMENTUM = 0.7, 0.45
 
 
 def _count(name: str, value: int | None, least: int) -> None:
     if value is not None and not (isinstance(value, int) and least <= value < 2**31):
         raise Error(f"{name} is {value!r}; it must be a whole number from {least}, or None")
+
+
+def _nesterov(rate: float | None, momentum: float | None) -> str | None:
+    if rate is None and momentum is None:
+        return None
+    rate = 0.7 if rate is None else rate
+    momentum = 0.45 if momentum is None else momentum
+    return f"sgd:lr={rate},momentum={momentum},nesterov={int(momentum > 0)}"
 
 
 class Link(Membership):
@@ -194,8 +201,8 @@ def attach(
     sync_steps: int | None = None,
     sites: int | None = None,
     weight: float = 1,
-    outer_lr: float = DEFAULT_OUTER_LR,
-    outer_momentum: float = DEFAULT_OUTER_MOMENTUM,
+    outer_lr: float | None = None,
+    outer_momentum: float | None = None,
     host_memory: bool = True,
     frozen: bool = True,
     servers: str | Sequence[str] | None = None,
@@ -219,7 +226,8 @@ def attach(
         sites: How many a new job waits for. The default is the launcher's world size if each
             process is a site, else 1.
         weight: What one of this site's steps counts for, such as its batch size.
-        outer_lr, outer_momentum: Of the servers' Nesterov step. Every site gives the same.
+        outer_lr, outer_momentum: With either, the servers take DiLoCo's Nesterov step in place
+            of thinwire's own; the other is then 0.7 or 0.45. Every site gives the same.
         host_memory: Keep the shared weights and the error buffer off the GPU.
         frozen: False keeps frozen parameters out of the job. Every site then loads the same ones.
         servers, job, grace, timeout: As for DistributedOptimizer.
@@ -242,14 +250,13 @@ def attach(
         keep_on_gpu=not host_memory,
         site_weight=weight,
     )
-    outer = f"sgd:lr={outer_lr},momentum={outer_momentum},nesterov={int(outer_momentum > 0)}"
     return Link(
         optimizers,
         model,
         compression,
         local_steps,
         frozen,
-        optimizer=outer,
+        optimizer=_nesterov(outer_lr, outer_momentum),
         sync_steps=sync_steps,
         servers=servers,
         job=job,

@@ -197,6 +197,7 @@ static const char *const optimizers[] = {
     "sgd:lr=0.1",
     "sgd:momentum=0.9,dampening=0.3,weight_decay=0.1,maximize=1",
     "sgd:momentum=0.9,nesterov=1",
+    "outer:warm_up=4",
     "adam:weight_decay=0.1,amsgrad=1,beta1=0.3",
     "adamw",
     "adamw:amsgrad=1",

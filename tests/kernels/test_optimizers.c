@@ -65,6 +65,7 @@ static void defaults_and_options_give_what_torch_gives(void **state)
          1.51667743,
          {-0.374427106}},
         {"sgd:lr=0.1,momentum=0.9,nesterov=1", 0.08971405, {1.191005}},
+        {"outer:lr=0.1,ahead=0.9,warm_up=0", 0.08971405, {1.191005}},
         {"adam:lr=0.1,beta1=0.3,beta2=0.6,eps=0.01,weight_decay=0.1,amsgrad=1,maximize=1",
          1.08883371,
          {-0.0703833202, 0.259369158, 1.444}},

@@ -18,7 +18,21 @@ from harness.durable import thinwire as command
 
 pytestmark = pytest.mark.usefixtures("servers")
 
-OUTER = {"outer_lr": 0.7, "outer_momentum": 0.6}
+NESTEROV = {"outer_lr": 0.7, "outer_momentum": 0.6}
+
+
+class DefaultOuterStep:
+    """By docs/sites.md."""
+
+    def __init__(self, parameters):
+        self.momenta = {parameter: torch.zeros_like(parameter) for parameter in parameters}
+        self.count = 0
+
+    def step(self):
+        self.count += 1
+        for parameter, momentum in self.momenta.items():
+            momentum.mul_(0.9 * min(1, self.count / 60)).add_(parameter.grad)
+            parameter.data -= parameter.grad + 0.15 * momentum
 
 
 def attached(model, optimizer=adamw, **options):
@@ -30,13 +44,14 @@ def parameters(model):
     return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
 
 
-def in_torch(steps, every, delay, work):
+def in_torch(steps, every, delay, work, nesterov):
     """One fragment, two steps in lockstep. Returns the sites' weights and the shared ones."""
     shared = Mlp.make()
     sites = [copy.deepcopy(shared) for _ in work]
     inner = [adamw(site.parameters()) for site in sites]
     mean = optim.SGD(shared.parameters(), lr=1)
     outer = optim.SGD(shared.parameters(), lr=0.7, momentum=0.6, nesterov=True)
+    outer = outer if nesterov else DefaultOuterStep(shared.parameters())
     sent, due = None, None
 
     def correct():
@@ -61,14 +76,17 @@ def in_torch(steps, every, delay, work):
     return [weights(site) for site in sites], weights(shared)
 
 
-@pytest.mark.parametrize(("every", "delay"), [(4, 3), (3, 3), (1, 1)])
-def test_a_fixed_schedule_is_diloco_with_a_late_correction(every, delay):
-    steps = 2 + 3 * every
+@pytest.mark.parametrize(
+    ("every", "delay", "rounds", "outer"),
+    [(4, 3, 3, NESTEROV), (3, 3, 3, NESTEROV), (1, 1, 3, NESTEROV), (3, 2, 8, {})],
+)
+def test_a_fixed_schedule_is_diloco_with_a_late_correction(every, delay, rounds, outer):
+    steps = 2 + rounds * every
 
     def work(rank):
         model = Mlp.make(seed=rank)
         schedule = {"every": every, "delay": delay, "weight": 1 + 2 * rank}
-        opt, link = attached(model, compression=None, **schedule, **OUTER)
+        opt, link = attached(model, compression=None, **schedule, **outer)
         assert link.site == rank
         live = train(model, opt, rank, steps)
         assert link.global_step == steps
@@ -76,7 +94,7 @@ def test_a_fixed_schedule_is_diloco_with_a_late_correction(every, delay):
         return live, weights(model)
 
     live, closed = zip(*run_workers(2, work), strict=True)
-    want_live, want_shared = in_torch(steps, every, delay, [1, 3])
+    want_live, want_shared = in_torch(steps, every, delay, [1, 3], nesterov=bool(outer))
     assert_close(list(live), want_live)
     assert_same(*closed)
     assert_close(closed[0], want_shared)
@@ -97,6 +115,22 @@ def test_a_fixed_schedule_repeats_bit_for_bit_and_learns(compression):
     assert_same(first[0][0], first[1][0], again[0][0])
     assert first[0][1] < 0.5 * Mlp.make()(*Mlp.batch(9, 999)).item()
     assert first[0][2]["sent_bytes"] < first[0][2]["uncompressed_bytes"] / 8
+
+
+def test_a_steady_movement_is_amplified_up_to_two_and_a_half_times():
+    model = nn.ParameterList([torch.zeros(8)])
+    opt = optim.SGD(model.parameters(), lr=1)
+    link = thinwire.attach(opt, model, compression=None, every=1, delay=0, sync_steps=70)
+    model[0].grad = -torch.ones(8)
+    moves = []
+    for _ in range(200):
+        before = model[0][0].item()
+        opt.step()
+        moves.append(model[0][0].item() - before)
+    link.close()
+    assert moves[:71] == pytest.approx([1] * 70 + [1.15], abs=1e-3)
+    assert moves[99] == pytest.approx(1 + 0.15 / (1 - 0.9 * 30 / 60), abs=0.01)
+    assert moves[-1] == pytest.approx(2.5, abs=0.01)
 
 
 def test_a_list_of_optimizers_makes_one_step():
@@ -362,15 +396,22 @@ def test_a_worker_cannot_join_a_job_of_sites():
         thinwire.DistributedOptimizer(sgd(model.parameters()), model, resume=True)
 
 
-def test_sites_on_different_schedules_are_told():
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        ({}, "disagree on the schedule (every and sync_steps)"),
+        ({"every": 4, "sync_steps": 3}, "(the outer step and sync_steps)"),
+    ],
+)
+def test_sites_on_different_schedules_are_told(other, words):
     def work(rank):
         model = Mlp.make()
-        opt, link = attached(model, every=[4, None][rank])
+        opt, link = attached(model, **[{"every": 4}, other][rank])
         train(model, opt, rank, 10)
         link.close()
 
     for error in run_workers(2, work, errors=True):
-        assert "disagree on the schedule (every and sync_steps)" in str(error)
+        assert words in str(error)
 
 
 def test_a_parameter_that_comes_later_is_refused():

@@ -59,8 +59,6 @@ static tw_status add_tensors(trainer *self, tw_error *err)
                             .flags = is_trained ? 0 : TW_TENSOR_UNCOMPRESSED};
         TW_TRY(tw_tensor_add(self->client, &tensor, err));
     }
-    TW_TRY(tw_group_set(self->client, 1, "lr", 1, err));
-    TW_TRY(tw_group_set(self->client, 1, "nesterov", 0, err));
     return tw_group_set(self->client, 1, "momentum", 0, err);
 }
 

@@ -98,7 +98,8 @@ static const struct argp_option OPTIONS[] = {
      3},
     {"delay", DELAY, "N", 0, "With --local-steps N, the steps from a sending to its correction", 3},
     {"sites", SITES, "N", 0, "That a new job waits for (default: the world size)", 3},
-    {"outer-optimizer", OUTER_OPTIMIZER, "SPEC", 0, "The servers' sgd, with --local-steps", 3},
+    {"outer-optimizer", OUTER_OPTIMIZER, "SPEC", 0,
+     "The servers' step with --local-steps: outer or sgd", 3},
 
     {.doc = "This process:", .group = 4},
     {"device", DEVICE, "DEVICE", 0, "auto (the default), cpu or cuda", 4},
