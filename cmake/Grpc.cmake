@@ -20,6 +20,13 @@ function(tw_find_static_grpc result)
     endif()
   endforeach()
   list(REMOVE_DUPLICATES others)
+  # The list also has what only a static OpenSSL needs, such as zstd, which may not be installed.
+  foreach(name ${others})
+    find_library(path_of_${name} ${name} HINTS ${folder} ${CMAKE_C_IMPLICIT_LINK_DIRECTORIES} NO_CACHE)
+    if(NOT path_of_${name})
+      list(REMOVE_ITEM others ${name})
+    endif()
+  endforeach()
   list(TRANSFORM others PREPEND -l)
   set(libraries ${archives} -L${folder} -Wl,--push-state,--as-needed ${others} -lstdc++ -lm
       -Wl,--pop-state)
