@@ -211,17 +211,17 @@ class Entrant(NamedTuple):
 
 # docs/performance.md says how these were chosen.
 ENTRANTS = {
-    "alone": Entrant("One machine alone", alone, 1e-3, {}),
+    "alone": Entrant("One machine alone", alone, 1.1e-3, {}),
     "ddp": Entrant("DDP, fp16", ddp, 2e-3, {}),
     "stock": Entrant("DDP, PowerSGD hook", ddp, 1.4e-3, {"rank": 2}),
     "torchft": Entrant(
         "torchft's DiLoCo",
         torchft,
-        1.4e-3,
-        {"every": 75, "delay": 24, "outer": 0.7, "momentum": 0.6, "alpha": 0.5},
+        1.1e-3,
+        {"every": 60, "delay": 19, "outer": 0.7, "momentum": 0.8, "alpha": 0.5},
     ),
-    "hivemind": Entrant("hivemind", hivemind, 1.2e-3, {"every": 120, "background": True}),
+    "hivemind": Entrant("hivemind", hivemind, 1.1e-3, {"every": 240, "background": True}),
     "thinwire": Entrant("thinwire", distributed_optimizer, 1.4e-3, {}),
     "overlap": Entrant("thinwire, `overlap`", distributed_optimizer, 1.4e-3, {"overlap": True}),
-    "attach": Entrant("thinwire, `attach`", attach, 1.2e-3, {}),
+    "attach": Entrant("thinwire, `attach`", attach, 1e-3, {}),
 }

@@ -9,7 +9,7 @@ from .language import LanguageModel
 from .race_run import CALM, KILLS, SLOW_SITE, Run
 from .results import OPEN, Link, NotMeasured, Results, Row, Settings
 
-SECONDS, ROUND_TRIP_MS, DDP_OVER_LONE = 60, 50, 50
+SECONDS, ROUND_TRIP_MS, DDP_OVER_LONE = 120, 50, 50
 SCENARIOS = {CALM: "A calm link", SLOW_SITE: "One slow site", KILLS: "A site is killed"}
 # Our best entrant runs again in this many times less time, until it has lost to the others.
 SPEED_UPS = (1.5, 2, 3, 4)
