@@ -54,18 +54,31 @@ def _steps(rows: list[Row]) -> str:
     )
 
 
+def _was_busy(results: Results) -> list[str]:
+    timed = sorted(results.used.difference(UNTIMED))
+    return [name for name in timed if results.sections[name]["busy"] > BUSY_SHARE]
+
+
+def _machines(results: Results) -> list[str]:
+    return sorted({results.sections[name]["hardware"] for name in results.used})
+
+
 def hardware(results: Results) -> str:
     """Of the sections that were used."""
-    used = {name: results.sections[name] for name in sorted(results.used)}
-    line = "; ".join(sorted({facts["hardware"] for facts in used.values()}))
-    busy = [name for name in used if used[name]["busy"] > BUSY_SHARE and name not in UNTIMED]
+    busy = _was_busy(results)
     warning = f" **The machine was busy with other work during: {', '.join(busy)}.**"
-    return f"<sub>{line}.</sub>{warning if busy else ''}"
+    return f"<sub>{'; '.join(_machines(results))}.</sub>{warning if busy else ''}"
 
 
 def verdicts(results: Results) -> str:
-    rows = (target.cells(results) for target in targets.targets())
-    return table(["Ratio", "Measured", "Target", "Verdict"], rows)
+    def cells(target: targets.Target) -> list[str]:
+        results.used.clear()
+        own = target.cells(results)
+        processors = "; ".join(machine.partition(",")[0] for machine in _machines(results))
+        return [*own, processors + (", **busy**" if _was_busy(results) else "")]
+
+    heads = ["Ratio", "Measured", "Target", "Verdict", "Processor"]
+    return table(heads, map(cells, targets.targets()))
 
 
 def training(results: Results) -> str:
@@ -293,7 +306,6 @@ def _printed(section: str) -> Callable[[Results], str]:
 
 
 BLOCKS: dict[str, Callable[[Results], str]] = {
-    "targets": verdicts,
     "training": training,
     "phases": phases,
     "race": race_losses,

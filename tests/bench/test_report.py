@@ -39,14 +39,23 @@ def test_each_target_is_met_missed_or_not_measured(tmp_path):
     made_up = saved(tmp_path, fixed=[{"method": m, "step_ms": ms} for m, ms in times.items()])
     lines = tables.verdicts(made_up).splitlines()[2:]
     first, second, *others = sorted(lines, key=lambda line: "Fixed gradients" not in line)
-    assert first.endswith("| 3.20 | at least 3 | met |")
-    assert second.endswith("| 1.40 | at least 1.5 | **missed** |")
-    assert {line.split("| ")[-1] for line in others} == {"not measured |"}
+    assert first.endswith("| 3.20 | at least 3 | met | an abacus |")
+    assert second.endswith("| 1.40 | at least 1.5 | **missed** | an abacus |")
+    assert {line.split(" | ")[3] for line in others} == {"not measured"}
+
+
+def test_a_target_that_was_not_measured_again_keeps_its_row():
+    page = "| a | 1.00 | at most 2 | met | old |\n| b | 3.00 | at most 2 | **missed** | old |"
+    rows = ["| a | 1.50 | at most 2 | met | new |"]
+    rows += [f"| {name} |  | at most 2 | not measured |  |" for name in "bc"]
+    merged = report.keep_unmeasured(page, "\n".join(rows))
+    assert merged.splitlines() == [rows[0], page.splitlines()[1], rows[2]]
 
 
 def test_every_block_of_the_page_can_be_filled_and_each_names_its_hardware(tmp_path):
     page = report.PAGE.read_text()
-    assert set(re.findall(r"<!-- ([\w-]+) -->", page)) <= {*tables.BLOCKS, *PLOTS, "quality", "end"}
+    known = {*tables.BLOCKS, *PLOTS, "targets", "quality", "end"}
+    assert set(re.findall(r"<!-- ([\w-]+) -->", page)) <= known
     page = "<!-- kernels -->\nold\n<!-- end -->\n<!-- net -->\nold\n<!-- end -->"
     blocks = report.render(saved(tmp_path, busy=0.9, kernels=[{"markdown": r"\1 ms"}]), tmp_path)
     filled = report.fill(page, blocks)

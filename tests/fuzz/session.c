@@ -59,20 +59,28 @@ static void push(const session *self, unsigned worker, const tw_plan *plan, uint
     body.blocks = (uint32_t *)part->blocks;
     body.n_blocks = part->block_count;
     body.copies = copy_list;
+    uint32_t ranks[MAX_PART_BLOCKS];
+    body.ranks = ranks;
+    body.n_ranks = tw_form_names_ranks(self->description, form) ? part->block_count : 0;
 
     size_t bytes = 0;
     for (size_t i = 0; i < part->block_count; i++) {
-        const tw_block *block = &self->description->blocks[part->blocks[i]];
+        tw_block block = self->description->blocks[part->blocks[i]];
+        if (body.n_ranks > 0 && self->step % 2)
+            block.rank = (uint32_t)tw_min(block.rank, self->settings.rank);
+        ranks[i] = block.rank;
         if (form != TW_FORM(COPIES)) {
-            bytes += tw_payload_bytes(self->description, block, form);
+            bytes += tw_payload_bytes(self->description, &block, form);
             continue;
         }
         copies[i] = (tw_pb_block_copy)TW_INIT(BLOCK_COPY);
         copies[i].fill = TW_FILL(SET);
-        copies[i].has_weights = tw_block_has_weights(self->description, block);
+        copies[i].has_weights = tw_block_has_weights(self->description, &block);
         copy_list[body.n_copies++] = &copies[i];
-        bytes += tw_block_copy_bytes(self->description, block, &copies[i]);
+        bytes += tw_block_copy_bytes(self->description, &block, &copies[i]);
     }
+    if (bytes > UINT16_MAX) /* a script cannot hold it, and a step's push may leave blocks out */
+        body.n_blocks = bytes = 0;
     script_add(self->script, worker, TW_KIND(PUSH), &body, bytes);
 }
 
@@ -133,16 +141,20 @@ static void describe(session *self, tw_pb_tensor **tensors, size_t count, bool f
 static void add_tensors(session *self)
 {
     static const uint64_t lengths[] = {0, 1, 3, 8, 17, 17, 20, 24, 24, 33};
-    tw_pb_tensor tensors[MAX_NEW_TENSORS], *list[MAX_NEW_TENSORS];
+    static uint64_t thin_shape[] = {1, 65536};
+    tw_pb_tensor tensors[MAX_NEW_TENSORS + 1], *list[MAX_NEW_TENSORS + 1];
     uint64_t shapes[MAX_NEW_TENSORS][2];
     char names[MAX_NEW_TENSORS][32];
     size_t count = 1 + roll(self->dice, MAX_NEW_TENSORS);
     size_t first = self->description ? self->description->tensor_count : 0;
 
+    /* The first matrix has factors, and with adaptive ranks room for more. */
+    uint64_t side = self->settings.adaptive ? 32 : 18;
+
     for (size_t i = 0; i < count; i++) {
         snprintf(names[i], sizeof names[i], "t%zu", first + i);
-        shapes[i][0] = first + i == 0 ? 18 : PICK(self->dice, lengths);
-        shapes[i][1] = first + i == 0 ? 21 : PICK(self->dice, lengths);
+        shapes[i][0] = first + i == 0 ? side : PICK(self->dice, lengths);
+        shapes[i][1] = first + i == 0 ? side + 3 : PICK(self->dice, lengths);
         tensors[i] = (tw_pb_tensor)TW_INIT(TENSOR);
         tensors[i].name = names[i];
         tensors[i].shape = shapes[i];
@@ -152,6 +164,15 @@ static void add_tensors(session *self)
         tensors[i].group = (uint32_t)roll(self->dice, 2);
         tensors[i].turn = self->turn;
         list[i] = &tensors[i];
+    }
+    /* A shard takes adaptive ranks only for a job that gains by them, as by quantising this. */
+    if (self->settings.adaptive && first == 0) {
+        tensors[count] = (tw_pb_tensor)TW_INIT(TENSOR);
+        tensors[count].name = "thin";
+        tensors[count].shape = thin_shape;
+        tensors[count].n_shape = 2;
+        list[count] = &tensors[count];
+        count++;
     }
     describe(self, list, count, true);
     tw_pb_intent upload = TW_INIT(INTENT);
@@ -238,6 +259,12 @@ void session_generate(fuzz_input *script, bool durable, uint64_t *dice)
     self.settings.one_round = roll(dice, 3) == 0;
     self.settings.error_feedback = (int)roll(dice, 2);
     self.settings.bits = roll(dice, 2) ? 2U << roll(dice, 3) : 0;
+    if (!optimizer && roll(dice, 2)) { /* so that no large weights are uploaded */
+        self.settings.adaptive = self.settings.warm_start = self.settings.error_feedback = true;
+        self.settings.fp32_wire = self.settings.batched = self.settings.one_round = false;
+        self.settings.bits = self.settings.start_step = 0;
+        self.settings.rank = 2;
+    }
     tw_settings_list_features(&self.settings);
     self.workers = 1 + (uint32_t)roll(dice, 2);
     self.node_size = 1 + (uint32_t)roll(dice, 2);

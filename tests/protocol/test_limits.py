@@ -1,4 +1,4 @@
-"""Each limit of docs/limits.md that one client can reach. tests/fuzz/test_capacity.c has the
+"""Each documented limit that one client can reach. tests/fuzz/test_capacity.c has the
 limits on jobs and on memory at a restart, and tests/net the one on connections."""
 
 import os

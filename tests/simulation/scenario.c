@@ -17,7 +17,7 @@
 static const uint64_t HEALING_US = 300 * SECOND;
 
 /* One seed in this many is a long job with one troubled worker, or has faults that last. */
-enum { PACE_EVERY = 25, LASTING_EVERY = 4 };
+enum { MOVING_RANKS_EVERY = 41, PACE_EVERY = 25, LASTING_EVERY = 4 };
 
 typedef enum {
     /* These last, so the job needs a new epoch. A host has a server and the worker of that rank. */
@@ -347,6 +347,9 @@ static sim_job draw_job(void)
         job.min_workers = 1;
         if (strstr(job.compression, "batched"))
             strcpy(job.compression, "none");
+    } else if (world.seed % MOVING_RANKS_EVERY == 0) { /* seldom, since it takes far longer */
+        job.moves_ranks = true;
+        strcpy(job.compression, "powersgd");
     }
     return job;
 }

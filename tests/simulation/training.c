@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 
@@ -12,7 +13,10 @@
 
 sim_training training;
 
-enum { ADD_STEP = 3, UPLOAD_STEP = 5, UPLOAD_TURN = 9, EARLY_STOP_STEP = 7, MOST_ELEMENTS = 168 };
+enum { ADD_STEP = 3, UPLOAD_STEP = 5, UPLOAD_TURN = 9, EARLY_STOP_STEP = 7 };
+
+/* WIDE's shape where ranks move: a job adapts them only for a matrix this large. */
+static const uint64_t LARGE_SHAPE[] = {512, 512};
 
 /* TALLY is stepped by plain SGD at rate 1, and each worker's gradient for it is 1 in the cell of
  * its rank and step: so it records what share each gradient had in each step. */
@@ -36,12 +40,32 @@ typedef struct {
     sim_process *process;
     tw_client *client;
     size_t tensor_count;
-    float values[TENSOR_COUNT][MOST_ELEMENTS], grads[TENSOR_COUNT][MOST_ELEMENTS];
+    float *values[TENSOR_COUNT], *grads[TENSOR_COUNT];
 } trainer;
+
+static const uint64_t *shape_of(size_t tensor)
+{
+    return tensor == WIDE && training.job.moves_ranks ? LARGE_SHAPE : TENSORS[tensor].shape;
+}
 
 static size_t count_of(size_t tensor)
 {
-    return TENSORS[tensor].shape[0] * TENSORS[tensor].shape[1];
+    return shape_of(tensor)[0] * shape_of(tensor)[1];
+}
+
+static float *zeros_for(size_t tensor)
+{
+    float *values = calloc(count_of(tensor), sizeof *values);
+    if (!values)
+        abort();
+    return values;
+}
+
+static uint64_t hash_values(const trainer *self, uint64_t hash)
+{
+    for (size_t t = 0; t < self->tensor_count; t++)
+        hash = XXH3_64bits_withSeed(self->values[t], count_of(t) * sizeof(float), hash);
+    return hash;
 }
 
 tw_options sim_options(unsigned rank)
@@ -75,11 +99,11 @@ static tw_status add_tensors(trainer *self, size_t end, tw_error *err)
 {
     for (size_t t = self->tensor_count; t < end; t = ++self->tensor_count) {
         for (size_t i = 0; i < count_of(t) && TENSORS[t].flags == 0; i++)
-            self->values[t][i] = tw_mix_uniform(self->process->index, t * MOST_ELEMENTS + i);
+            self->values[t][i] = tw_mix_uniform(self->process->index, i * TENSOR_COUNT + t);
         tw_tensor tensor = {.size = sizeof tensor,
                             .name = TENSORS[t].name,
                             .data = self->values[t],
-                            .shape = TENSORS[t].shape,
+                            .shape = shape_of(t),
                             .dim_count = 2,
                             .dtype = TW_F32,
                             .group = TENSORS[t].group,
@@ -109,37 +133,42 @@ bool sim_has_values(const tw_replica *replica)
     return tw_replica_is_whole(replica);
 }
 
+static uint64_t hash_replica(const tw_replica *replica)
+{
+    uint64_t hash = replica->step;
+    for (size_t t = 0; t < tw_replica_tensor_count(replica); t++) {
+        float *values = zeros_for(t);
+        sim_read_tensor(replica, t, values);
+        hash = XXH3_64bits_withSeed(values, count_of(t) * sizeof(float), hash);
+        free(values);
+    }
+    return hash;
+}
+
 /* With overlap the tensors hold a forecast, so the replica is asked, wherever it has got to. */
 static void report(const trainer *self, bool flushed)
 {
     const tw_replica *replica = tw_client_replica(self->client);
     bool is_ahead = training.job.overlaps && !flushed;
-    uint64_t hash = replica->step;
     if (self->process->dead || tw_replica_tensor_count(replica) != self->tensor_count ||
         (is_ahead && !sim_has_values(replica)))
         return;
-    for (size_t t = 0; t < self->tensor_count; t++) {
-        float values[MOST_ELEMENTS];
-        if (is_ahead)
-            sim_read_tensor(replica, t, values);
-        hash = XXH3_64bits_withSeed(is_ahead ? values : self->values[t],
-                                    count_of(t) * sizeof(float), hash);
-    }
-    sim_history_compare(self->client, 0, hash);
+    sim_history_compare(self->client, 0,
+                        is_ahead ? hash_replica(replica) : hash_values(self, replica->step));
 }
 
 /* Last tensor first, as a backward pass has them. The weights must not change meanwhile. */
 static tw_status stream_step(trainer *self, void *const *grads, tw_error *err)
 {
     TW_TRY(tw_client_begin_step(self->client, &(tw_step){.size = sizeof(tw_step)}, err));
-    uint64_t before = XXH3_64bits(self->values, sizeof self->values);
+    uint64_t before = hash_values(self, 0);
     for (size_t t = self->tensor_count; t-- > 0;) {
         sim_compute(sim_delay(training.job.compute_us / 2));
         if (grads[t])
             TW_TRY(tw_client_add_gradients(self->client, &t, &grads[t], 1, err));
     }
     sim_compute(sim_delay(training.job.compute_us));
-    if (XXH3_64bits(self->values, sizeof self->values) != before)
+    if (hash_values(self, 0) != before)
         sim_violate("the weights changed before the step was finished");
     return tw_client_finish_step(self->client, err);
 }
@@ -253,6 +282,10 @@ void sim_end_worker(sim_process *self, tw_status status, const tw_error *err)
 void sim_train(sim_process *self)
 {
     trainer state = {.process = self};
+    for (size_t t = 0; t < TENSOR_COUNT; t++) {
+        state.values[t] = zeros_for(t);
+        state.grads[t] = zeros_for(t);
+    }
     training.broke_off[self->index] = false;
     tw_options options = sim_options(self->index);
     tw_error err;
@@ -261,6 +294,10 @@ void sim_train(sim_process *self)
     if (status == TW_OK && !self->dead)
         status = train(&state, &err);
     sim_end_worker(self, status, &err);
+    for (size_t t = 0; t < TENSOR_COUNT; t++) {
+        free(state.values[t]);
+        free(state.grads[t]);
+    }
 }
 
 /* ---- The audit ---- */
@@ -303,16 +340,13 @@ void sim_audit(sim_process *self)
     const tw_replica *replica = tw_client_replica(watcher);
     if (replica->step != STEPS || replica->turn < sim_highest_turn()) {
         sim_violate("answered steps were lost: the shards are at step %" PRIu64, replica->step);
+    } else if (training.job.moves_ranks && !replica->description->settings->adaptive) {
+        sim_violate("the job has fixed ranks");
     } else {
-        float values[MOST_ELEMENTS];
-        training.final_hash = replica->step;
-        for (size_t t = 0; t < TENSOR_COUNT; t++) {
-            sim_read_tensor(replica, t, values);
-            training.final_hash =
-                XXH3_64bits_withSeed(values, count_of(t) * sizeof(float), training.final_hash);
-            if (t == TALLY)
-                check_tally(values);
-        }
+        float tally[STEPS * MAX_RANKS];
+        sim_read_tensor(replica, TALLY, tally);
+        check_tally(tally);
+        training.final_hash = hash_replica(replica);
         sim_history_compare(watcher, 0, training.final_hash);
     }
     tw_client_destroy(watcher);

@@ -9,6 +9,7 @@ typedef struct {
     unsigned shards, world_size, min_workers;
     char compression[96];
     bool dense, clips;
+    bool moves_ranks;       /* by the default compression, on a large matrix */
     bool overlaps, streams; /* the second hands its gradients over one by one */
     unsigned slices;        /* with local steps, the processes of each site; else 0 */
     unsigned every;         /* their interval; 0 for automatic */
